@@ -1,0 +1,53 @@
+"""Compare a MindSpore port with its PyTorch reference, layer by layer.
+
+Names load on first use, so that importing the package, as pytest does in every project where it is
+installed, costs nothing.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from parity.comparison import assert_parity, compare, use_device
+    from parity.errors import CheckpointError, DeviceError, ModelError, ParityError, UsageError
+    from parity.harness.port import Port, Text
+    from parity.judging.limits import Excuses, Limit
+    from parity.report.storage import load_results
+    from parity.result import Culprit, Layer, Measurement, Result
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "CheckpointError",
+    "Culprit",
+    "DeviceError",
+    "Excuses",
+    "Layer",
+    "Limit",
+    "Measurement",
+    "ModelError",
+    "ParityError",
+    "Port",
+    "Result",
+    "Text",
+    "UsageError",
+    "assert_parity",
+    "compare",
+    "load_results",
+    "use_device",
+]
+
+_HOMES = ("errors", "result", "judging.limits", "harness.port", "report.storage", "comparison")
+
+
+def __getattr__(name: str) -> Any:
+    for home in _HOMES if name in __all__ else ():
+        module = import_module(f"parity.{home}")
+        if hasattr(module, name):
+            globals()[name] = getattr(module, name)
+            return globals()[name]
+    raise AttributeError(f"module 'parity' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

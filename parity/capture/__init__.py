@@ -1,0 +1,1 @@
+"""Prepare the inputs and record the reference."""

@@ -1,0 +1,131 @@
+"""Turn the user's inputs into arguments for either model."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from difflib import get_close_matches
+from typing import Any
+
+import numpy as np
+
+from parity import trees
+from parity.errors import UsageError, suggest
+from parity.frameworks.adapter import Adapter, Arguments, invoke
+from parity.records import Array
+
+Inputs = Mapping[str, Any] | Sequence[Any]
+
+_NAMED = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
+_POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+
+
+class _Given:
+    """An input tensor, with the dtype that it came in: NumPy has no bfloat16."""
+
+    def __init__(self, array: Array, dtype: str) -> None:
+        self.array = array
+        self.dtype = dtype
+
+
+@dataclass
+class Feed:
+    """The inputs, held apart from the user's objects so that no pass can change them."""
+
+    arguments: Arguments
+
+    @classmethod
+    def of(cls, inputs: Any, adapters: Sequence[Adapter]) -> Feed:
+        def hold(slot: trees.Slot, leaf: Any) -> Any:
+            for adapter in adapters:
+                if isinstance(leaf, adapter.tensor_type):
+                    return _Given(adapter.to_numpy(leaf), adapter.dtype_of(leaf))
+            if not isinstance(leaf, np.ndarray):
+                return leaf
+            if leaf.dtype.kind not in "biufc":
+                raise UsageError(
+                    f"Input {trees.spell(slot)!r} is an array of {leaf.dtype}, not of numbers. "
+                    "Tokenize text first, and pad its rows to one length."
+                )
+            return _Given(leaf.astype(leaf.dtype.newbyteorder("="), copy=False), leaf.dtype.name)
+
+        feed = cls(trees.rebuild(_as_arguments(inputs, adapters), hold))
+        for adapter in adapters:
+            feed._check_names(adapter)
+        return feed
+
+    def for_model(self, adapter: Adapter) -> Arguments:
+        """Fresh tensors for one pass. Floating-point inputs take the dtype of the weights."""
+
+        def convert(_: trees.Slot, leaf: Any) -> Any:
+            if not isinstance(leaf, _Given):
+                return leaf
+            dtype = leaf.dtype
+            if "float" in dtype:
+                dtype = adapter.dtype or ("float32" if dtype == "float64" else dtype)
+            return adapter.from_numpy(leaf.array, dtype)
+
+        return dict(trees.rebuild(self.arguments, convert))
+
+    def named_arrays(self, adapter: Adapter) -> dict[str, Array]:
+        """The input tensors, positional ones under the names that this model gives them."""
+        signature = adapter.signature()
+        parameters = signature.parameters.values() if signature else ()
+        names = dict(enumerate(p.name for p in parameters if p.kind in _POSITIONAL))
+        return {
+            trees.spell((names.get(slot[0], slot[0]), *slot[1:])): given.array
+            for slot, given in trees.leaves(self.arguments, _Given)
+        }
+
+    def _check_names(self, adapter: Adapter) -> None:
+        signature = adapter.signature()
+        if signature is None:
+            return
+        known = [p.name for p in signature.parameters.values() if p.kind in _NAMED]
+        open_ended = any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values())
+        method = f"The {adapter.side}'s {adapter.root.kind.__name__}.{adapter.method}()"
+        takes = f"It takes: {', '.join(known) or 'no named argument'}."
+        unused = [name for name in known if name not in self.arguments]
+        for name in self.arguments:
+            if not isinstance(name, str) or name in known:
+                continue
+            # **kwargs would swallow a misspelt name, and the model would run without that input.
+            if not open_ended or get_close_matches(name, unused, cutoff=0.88):
+                raise UsageError(
+                    f"{method} has no argument {name!r}.{suggest(name, unused)} {takes} Rename the "
+                    "input, or pass a tuple if the two models name their arguments differently."
+                )
+        try:
+            invoke(signature.bind, self.arguments)
+        except TypeError as error:
+            raise UsageError(
+                f"{method} cannot take these inputs: {error}. {takes} Pass exactly those it needs."
+            ) from None
+
+
+def _as_arguments(inputs: Any, adapters: Sequence[Adapter]) -> Arguments:
+    if isinstance(inputs, (np.ndarray, *(adapter.tensor_type for adapter in adapters))):
+        return {0: inputs}
+    if isinstance(inputs, tuple | list):
+        return dict(enumerate(inputs))
+    if not isinstance(inputs, Mapping) or not all(isinstance(key, str) for key in inputs):
+        raise UsageError(
+            "inputs must be a mapping of keyword arguments, such as a tokenizer's output, or a "
+            f"tuple of positional ones; this is a {type(inputs).__name__}."
+        )
+    if hasattr(inputs, "convert_to_tensors"):
+        return {name: _tokenized(name, value) for name, value in inputs.items()}
+    return dict(inputs)
+
+
+def _tokenized(name: str, value: Any) -> Any:
+    """A tokenizer returns lists unless it is asked for tensors."""
+    if not isinstance(value, list):
+        return value
+    try:
+        return np.atleast_2d(np.array(value))
+    except ValueError:
+        raise UsageError(
+            f"The rows of input {name!r} differ in length. Tokenize with padding=True."
+        ) from None

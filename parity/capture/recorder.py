@@ -1,0 +1,206 @@
+"""Record one pass of the reference."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Collection
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from parity import trees
+from parity.capture.inputs import Feed
+from parity.capture.masks import Padding, is_mask
+from parity.capture.probes import identical, signature
+from parity.frameworks.adapter import Arguments
+from parity.records import Array, Call, Moments, Node, Opaque, Recording, Value
+
+if TYPE_CHECKING:
+    from parity.frameworks.torch_side import TorchAdapter
+
+_PLAIN = (bool, int, float, str, bytes, type(None))
+_BLOCK = 32 << 20
+
+
+@dataclass(frozen=True)
+class CloseUp:
+    """Which operators' results to keep, to place a fault that lies between two cells."""
+
+    calls: Collection[int]
+    """The numbers, in order of entry, of the module calls whose operators matter."""
+    sizes: Collection[int]
+    """The sizes of the port's tensors that nothing has explained."""
+    budget: int
+    """The most bytes to spend."""
+
+
+def record(
+    reference: TorchAdapter, feed: Feed, padding: Padding, close_up: CloseUp | None = None
+) -> Recording:
+    recorder = _Recorder(reference, padding, close_up)
+    arguments = feed.for_model(reference)
+    with reference.operators(recorder.operator) if close_up else nullcontext():
+        result = reference.run(arguments, recorder)
+    return recorder.finish(result)
+
+
+class _Store:
+    """Copies arrays into large blocks, which get huge pages: four times as fast as many copies."""
+
+    def __init__(self) -> None:
+        self._free: Array = np.empty(0, np.uint8)
+
+    def keep(self, array: Array) -> Array:
+        if not 1 << 16 <= array.nbytes <= _BLOCK // 4:
+            return array.copy()
+        if array.nbytes > self._free.size:
+            self._free = np.empty(_BLOCK, np.uint8)
+        kept = self._free[: array.nbytes].view(array.dtype).reshape(array.shape)
+        self._free = self._free[-(-array.nbytes // 64) * 64 :]
+        kept[...] = array
+        return kept
+
+
+class _Recorder:
+    def __init__(self, reference: TorchAdapter, padding: Padding, close_up: CloseUp | None) -> None:
+        self._reference = reference
+        self._padding = padding
+        self._close_up = close_up
+        self._quiet = reference.unheard if close_up else nullcontext
+        self._budget = close_up.budget if close_up else 0
+        self._recording = Recording(reference.root)
+        self._store = _Store()
+        self._open: list[Call] = []
+        self._modules = 0
+        self._numbers = Counter[Node]()
+        self._operators = Counter[Call]()
+        self._known: dict[tuple[int, bytes], list[Value]] = defaultdict(list)
+        self._unlabelled: set[Value] = set()
+
+    def enter(self, node: Node, arguments: Arguments) -> Arguments:
+        parent = self._open[-1] if self._open else None
+        call = Call(node, self._numbers[node], self._modules, parent, weights=list(node.weights))
+        self._numbers[node] += 1
+        self._modules += 1
+        with self._quiet():
+            call.inputs = self._values(arguments, parent, (node.pattern, "input"))
+        self._begin(call)
+        self._open.append(call)
+        return arguments
+
+    def leave(self, node: Node, result: Any) -> Any:
+        call = self._open.pop()
+        with self._quiet():
+            call.outputs = self._values(result, call, (node.pattern, "output"))
+        call.end = len(self._recording.values)
+        return result
+
+    def abandon(self) -> None:
+        self._open.pop()
+
+    def operator(self, name: str, arguments: list[Any], result: Any) -> None:
+        reference, close_up = self._reference, self._close_up
+        if not self._open or not close_up or not isinstance(result, reference.tensor_type | tuple):
+            return
+        module = self._open[-1]
+        if module.node.builtin and len(module.weights) <= 2 and not module.node.children:
+            return  # one operator, whose result is the module's
+        tensors = [tensor for _, tensor in trees.leaves(arguments, reference.tensor_type)]
+        weights = [weight for tensor in tensors if (weight := reference.weight_in(tensor))]
+        for _, tensor in trees.leaves(result, reference.tensor_type):
+            array = reference.to_numpy(tensor)
+            if array.dtype.kind != "f" or not array.size or reference.weight_in(tensor):
+                continue
+            self._operators[module] += 1
+            self._recording.moments.append((array.size, Moments.of(array)))
+            if tensors and reference.rearranges(tensors[0], tensor):
+                continue  # a reshape or transposition, which pairing sees through
+            wanted = array.size in close_up.sizes or weights
+            if module.index not in close_up.calls or not wanted or array.nbytes > self._budget:
+                continue
+            self._budget -= array.nbytes
+            label = (module.node.pattern, self._operators[module])
+            call = Call(module.node, module.number, module.index, module, name, weights)
+            if weights:
+                given = [tensor for tensor in tensors if not reference.weight_in(tensor)]
+                call.inputs = self._values(given, module, label, provisional=True)
+            self._begin(call)
+            call.outputs = self._values(tensor, module, label, provisional=True)
+            call.end = len(self._recording.values)
+
+    def finish(self, result: Any) -> Recording:
+        recording = self._recording
+        recording.result = self._outline(result)
+        # A module that is never called, as attention's out_proj, works through its ancestor.
+        calls: dict[Node, list[Call]] = defaultdict(list)
+        for call in recording.calls:
+            if not call.operator:
+                calls[call.node].append(call)
+        for node in recording.root.walk():
+            user = node
+            while user not in calls and user.parent:
+                user = user.parent
+            if user is not node:
+                for call in calls.get(user, ()):
+                    call.weights += node.weights
+        return recording
+
+    def _outline(self, result: Any) -> Any:
+        if isinstance(result, self._reference.tensor_type):
+            root = self._recording.calls[0] if self._recording.calls else None
+            return self._value(self._reference.to_numpy(result), root, ("result",), True)
+        members = trees.branches(result)
+        if members is None:
+            return result if isinstance(result, _PLAIN) else Opaque(type(result).__name__)
+        return {key: self._outline(member) for key, member in members}
+
+    def _begin(self, call: Call) -> None:
+        call.start = len(self._recording.values)
+        self._recording.calls.append(call)
+        if call.parent:
+            call.parent.children.append(call)
+
+    def _values(
+        self, tree: Any, maker: Call | None, label: tuple[Any, ...], provisional: bool = False
+    ) -> dict[trees.Slot, Value]:
+        return {
+            slot: self._value(array, maker, (*label, *slot), provisional)
+            for slot, tensor in trees.leaves(tree, self._reference.tensor_type)
+            if (array := self._reference.to_numpy(tensor)).size
+        }
+
+    def _value(
+        self, array: Array, maker: Call | None, label: tuple[Any, ...], provisional: bool
+    ) -> Value:
+        """The record of this tensor. Content decides, so in-place operations cannot fool it."""
+        array = np.asarray(array, order="C")
+        values = self._recording.values
+        alike = self._known[array.size, signature(array) if array.size else b""]
+        same = next((value for value in alike[::-1][:4] if identical(value.load(), array)), None)
+        value = same and next(
+            (v for v in alike if v.content == same.content and v.shape == array.shape), None
+        )
+        if not value:
+            kept = same.load().reshape(array.shape) if same else self._store.keep(array)
+            floating = array.dtype.kind in "fc"
+            value = Value(
+                load=lambda: kept,
+                shape=array.shape,
+                floating=floating,
+                maker=maker,
+                time=len(values),
+                content=same.content if same else len(values),
+                label=label,
+                hidden=self._padding.hidden(array.shape, floating),
+                is_mask=is_mask(array),
+            )
+            values.append(value)
+            alike.append(value)
+            self._unlabelled.add(value)
+        # A module's boundary names a value alike in every block, inside the close-up or not.
+        if not provisional and value in self._unlabelled:
+            self._unlabelled.remove(value)
+            value.label = label
+        return value

@@ -1,0 +1,169 @@
+"""`compare`: record the reference, run the port against the recording, and judge it."""
+
+from __future__ import annotations
+
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+import parity
+from parity.capture.inputs import Feed, Inputs
+from parity.capture.masks import Padding
+from parity.capture.recorder import record
+from parity.errors import UsageError
+from parity.frameworks.devices import Device
+from parity.judging.limits import Excuses, Limits, LimitTable, load_limits, select
+from parity.judging.verdict import Excused, judge
+from parity.pairing.explicit import PathMapping, resolve
+from parity.pairing.fingerprints import Links
+from parity.result import Environment, Result
+from parity.runs.bench import Bench
+from parity.runs.free import run_free
+from parity.runs.trace import Plan
+from parity.runs.trials import isolate
+
+if TYPE_CHECKING:
+    from parity.frameworks.mindspore_side import MindSporeAdapter
+    from parity.frameworks.torch_side import TorchAdapter
+
+
+def compare(
+    reference: Any,
+    port: Any,
+    inputs: Inputs,
+    *,
+    limits: Limits = (),
+    mapping: PathMapping | None = None,
+    excuse: Excuses | None = None,
+    name: str | None = None,
+    progress: Callable[[str], None] = lambda step: None,
+) -> Result:
+    """Compare a MindSpore cell with the torch module whose weights it holds, layer by layer.
+
+    Args:
+        reference: The torch module.
+        port: The MindSpore cell.
+        inputs: A mapping of keyword arguments or a tuple of positional ones, for both models.
+        limits: `Limit` rules, or TOML files of them, that override 1e-5 and 1e-4.
+        mapping: Port paths to reference paths, for pairs that must not be found automatically.
+        excuse: What may be missing without failing the comparison.
+        name: What the result calls the port. By default, the name of its class.
+        progress: Told of each step as it begins.
+
+    Raises:
+        ParityError: The models could not be compared. A port that differs raises nothing.
+    """
+    from parity.frameworks.mindspore_side import MindSporeAdapter
+    from parity.frameworks.torch_side import TorchAdapter
+
+    started = time.perf_counter()
+    require_models(reference, port)
+    theirs, ours = TorchAdapter(reference), MindSporeAdapter(port)
+    environment = _environment(theirs, ours)
+    feed = Feed.of(inputs, (theirs, ours))
+    table = LimitTable(load_limits(limits), ours.root, environment.dtype, environment.device)
+    excused = _resolve_excuses(excuse or Excuses(), theirs, ours)
+    channels = {length for weight in theirs.tensors for length in weight.shape}
+    padding = Padding(feed.named_arrays(theirs), channels)
+
+    progress("recording the reference")
+    bench = Bench(ours, feed, padding, table, Links(ours.tensors, theirs.tensors))
+    bench.load(record(theirs, feed, padding))
+    try:
+        plan = Plan(pins=resolve(mapping or {}, ours.root, theirs.root, bench.anchors.calls_of))
+        lacking = {
+            node
+            for node in (*theirs.parts, *ours.parts)
+            if any(weight.name in excused.weights for weight in node.weights)
+        }
+        progress("running the port isolated")
+        trace = isolate(bench, plan, lacking, partial(record, theirs, feed, padding))
+        progress("running the port freely")
+        free = run_free(bench, trace)
+        if trace.error:
+            raise free.error or trace.error
+        compiled = run_free(bench, None) if environment.mode != "pynative" else None
+        result = judge(
+            name or type(port).__name__, environment, bench, trace, free, compiled, excused
+        )
+    finally:
+        bench.unload()
+    error = free.error or (compiled and compiled.error)
+    if error and not any(culprit.cause == "shape" for culprit in result.culprits):
+        raise error
+    return replace(result, seconds=time.perf_counter() - started)
+
+
+def assert_parity(reference: Any, port: Any, inputs: Inputs, **options: Any) -> Result:
+    """Like `compare`, but a port that differs raises AssertionError, which names the culprits."""
+    __tracebackhide__ = True
+    result = compare(reference, port, inputs, **options)
+    if not result.passed:
+        raise AssertionError(str(result))
+    return result
+
+
+def use_device(device: str) -> None:
+    """Run MindSpore on ``cpu``, ``gpu`` or ``ascend[:N]``, deterministic and without TF32 or HF32.
+
+    Call it once, before the port is built.
+    """
+    from parity.frameworks import mindspore_side
+
+    mindspore_side.use_device(Device.parse(device))
+
+
+def require_models(reference: Any, port: Any) -> None:
+    from parity.frameworks import mindspore_side, torch_side
+
+    if mindspore_side.is_model(reference) and torch_side.is_model(port):
+        raise UsageError(
+            "The arguments are swapped: the reference is a MindSpore cell and the port is a torch "
+            "module. Call compare(reference, port, inputs) with the torch module first."
+        )
+    for side, model, adapter, kind in (
+        ("reference", reference, torch_side, "torch.nn.Module"),
+        ("port", port, mindspore_side, "mindspore.nn.Cell"),
+    ):
+        if not adapter.is_model(model):
+            found = "a class" if isinstance(model, type) else f"a {type(model).__name__}"
+            raise UsageError(
+                f"The {side} must be an instance of {kind}, but it is {found}. Build the model, "
+                "load its weights and call compare(reference, port, inputs)."
+            )
+
+
+def _resolve_excuses(excuse: Excuses, theirs: TorchAdapter, ours: MindSporeAdapter) -> Excused:
+    if not isinstance(excuse, Excuses):
+        raise UsageError("excuse must be a parity.Excuses, such as Excuses(weights=['cls.*']).")
+    weights = {weight.name for weight in (*theirs.tensors, *ours.tensors)}
+    return Excused(
+        weights=select(excuse.weights, weights, "weight of either model"),
+        non_finite=select(
+            excuse.non_finite, {node.path for node in ours.parts}, "cell of the port"
+        ),
+        outputs=excuse.outputs,
+        empty_capture=excuse.empty_capture,
+    )
+
+
+def _environment(theirs: TorchAdapter, ours: MindSporeAdapter) -> Environment:
+    loaded = (name for name in ("torch", "mindspore", "transformers") if name in sys.modules)
+    return Environment(
+        device=ours.device,
+        dtype=ours.dtype or "float32",
+        mode=ours.mode,
+        reference_device=theirs.device,
+        reference_dtype=theirs.dtype or "float32",
+        versions={
+            "parity": parity.__version__,
+            "python": sys.version.split()[0],
+            "numpy": np.__version__,
+            **{name: str(sys.modules[name].__version__) for name in loaded},
+        },
+    )

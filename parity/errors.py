@@ -1,0 +1,41 @@
+"""The errors that parity raises when it cannot compare. A port that merely differs raises none."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class ParityError(Exception):
+    """Base of every error that parity raises."""
+
+
+class UsageError(ParityError):
+    """An argument, input, limit or declaration is wrong."""
+
+
+class DeviceError(ParityError):
+    """The requested device is absent or cannot be selected."""
+
+
+class CheckpointError(ParityError):
+    """Weights cannot be fetched or do not fit the port."""
+
+
+class ModelError(ParityError):
+    """The reference or the port raised. The original exception is the ``__cause__``."""
+
+    def __init__(self, message: str, side: str = "", path: str | None = None) -> None:
+        super().__init__(message)
+        self.side = side
+        self.path = path
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest known names, or nothing."""
+    near = get_close_matches(name, list(known), n=3)
+    return f" Did you mean {' or '.join(map(repr, near))}?" if near else ""
+
+
+def summarise(error: BaseException) -> str:
+    """An exception's type and first paragraph, without the C++ stack that MindSpore appends."""
+    paragraph = str(error).strip().split("\n\n")[0].split("\n-----")[0]
+    return f"{type(error).__name__}: {' '.join(paragraph.split())[:500]}"

@@ -1,0 +1,1 @@
+"""One adapter for each framework. Nothing else in the package imports torch or MindSpore."""

@@ -1,0 +1,216 @@
+"""What the two adapters share: listing a model's parts and watching its calls."""
+
+from __future__ import annotations
+
+import inspect
+import traceback
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
+from typing import Any, ClassVar, Protocol
+
+from parity.errors import ModelError, summarise
+from parity.records import Array, Node, Weight
+
+Arguments = dict[Any, Any]
+"""A call's arguments: positional ones under their numbers, then keywords under their names."""
+
+_SMALL_STATE = 1 << 16
+_ADVICE = {
+    "reference": "Check that the reference runs on these inputs by itself.",
+    "port": "Fix that code, or the inputs if they do not suit it, and compare again.",
+}
+
+
+class Observer(Protocol):
+    """Sees each call of a pass, and may change what goes in and comes out."""
+
+    def enter(self, node: Node, arguments: Arguments) -> Arguments: ...
+
+    def leave(self, node: Node, result: Any) -> Any: ...
+
+    def abandon(self) -> None:
+        """The innermost open call raised."""
+
+
+def invoke(function: Callable[..., Any], arguments: Arguments) -> Any:
+    return function(
+        *(value for key, value in arguments.items() if isinstance(key, int)),
+        **{key: value for key, value in arguments.items() if isinstance(key, str)},
+    )
+
+
+class Adapter(ABC):
+    """One model, seen without regard to its framework."""
+
+    side: ClassVar[str]
+    package: ClassVar[str]
+    method: ClassVar[str]
+    tensor_type: ClassVar[type]
+
+    def __init__(self, model: Any) -> None:
+        self.model = model
+        self.parts: dict[Node, Any] = {}
+        self.tensors: dict[Weight, Any] = {}
+        self.root = self._list("", model, None, set())
+        floats = Counter[str]()
+        for weight, tensor in self.tensors.items():
+            floats[self.dtype_of(tensor)] += weight.size * weight.required
+        self.dtype = floats.most_common(1)[0][0] if floats else None
+        """The dtype of most of the weights, or None for a model without any."""
+
+    @property
+    @abstractmethod
+    def device(self) -> str: ...
+
+    @abstractmethod
+    def to_numpy(self, tensor: Any) -> Array:
+        """The tensor's values, which may share its memory. Half precision becomes float32."""
+
+    @abstractmethod
+    def from_numpy(self, array: Array, dtype: str | None = None) -> Any:
+        """A tensor on the model's device that shares no memory with the array."""
+
+    @abstractmethod
+    def dtype_of(self, tensor: Any) -> str: ...
+
+    @abstractmethod
+    def overwrite(self, weight: Weight, array: Array) -> None: ...
+
+    @abstractmethod
+    def _children(self, part: Any) -> Iterable[tuple[str, Any]]: ...
+
+    @abstractmethod
+    def _state(self, part: Any) -> Iterable[tuple[str, Any, bool]]:
+        """A part's own parameters and buffers, each with whether it needs a counterpart."""
+
+    @abstractmethod
+    def _evaluating(self) -> AbstractContextManager[None]:
+        """Evaluation mode and exact arithmetic, undone on exit."""
+
+    def _watchable(self, part: Any) -> bool:
+        return True
+
+    def _list(self, path: str, part: Any, parent: Node | None, seen: set[int]) -> Node:
+        seen.add(id(part))
+        method = getattr(type(part), self.method, None)
+        builtin = str(getattr(method, "__module__", "")).partition(".")[0] == self.package
+        node = Node(path, type(part), parent, builtin)
+        self.parts[node] = part
+        prefix = f"{path}." if path else ""
+        attributes = (
+            (name, value, False)
+            for name, value in vars(part).items()
+            if isinstance(value, self.tensor_type)
+        )
+        own: set[int] = set()
+        for name, tensor, required in (*self._state(part), *attributes):
+            if tensor is not None and id(tensor) not in own and "float" in self.dtype_of(tensor):
+                own.add(id(tensor))
+                read = partial(self.to_numpy, tensor)
+                weight = Weight(prefix + name, tuple(tensor.shape), required, read)
+                if weight.size:
+                    node.weights.append(weight)
+                    self.tensors[weight] = tensor
+        for name, child in self._children(part):
+            if child is not None and id(child) not in seen:
+                node.children.append(self._list(prefix + name, child, node, seen))
+        return node
+
+    def signature(self) -> inspect.Signature | None:
+        try:
+            return inspect.signature(getattr(self.model, self.method))
+        except (TypeError, ValueError):  # TorchScript methods have none
+            return None
+
+    def run(self, arguments: Arguments, observer: Observer | None = None) -> Any:
+        """Call the model once in evaluation mode, and leave it as it was."""
+        raised: list[tuple[BaseException, Node]] = []
+        watching = self._watching(observer, raised) if observer else nullcontext()
+        with self._evaluating(), self._state_kept(), watching:
+            try:
+                return invoke(self.model, arguments)
+            except Exception as error:
+                causes = (error, error.__cause__)
+                node = next((node for seen, node in raised if seen in causes), None)
+                raise self._failure(node or self.root, error) from error
+            finally:
+                raised.clear()
+
+    def _failure(self, node: Node, error: Exception) -> ModelError:
+        place = f"layer {node.path!r}" if node.path else f"its top-level {self.method}()"
+        return ModelError(
+            f"The {self.side} raised in {place} ({node.kind.__name__}): {summarise(error)}\n"
+            f"{self._origin(error)}{_ADVICE[self.side]}",
+            self.side,
+            node.path,
+        )
+
+    def _origin(self, error: Exception) -> str:
+        """The last line of the model's own code on the way to the error."""
+        for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
+            package = frame.f_globals.get("__name__", "").partition(".")[0]
+            if package not in (self.package, "parity", "numpy", "contextlib"):
+                return f"It came from {frame.f_code.co_filename}:{line}. "
+        return ""
+
+    @contextmanager
+    def _state_kept(self) -> Iterator[None]:
+        """Put back running statistics and counters that a pass changes even in evaluation mode."""
+        saved = [
+            (weight, weight.read().copy())
+            for weight in self.tensors
+            if not weight.required and weight.size <= _SMALL_STATE
+        ]
+        try:
+            yield
+        finally:
+            for weight, before in saved:
+                if weight.read().tobytes() != before.tobytes():
+                    self.overwrite(weight, before)
+
+    @contextmanager
+    def _watching(
+        self, observer: Observer, raised: list[tuple[BaseException, Node]]
+    ) -> Iterator[None]:
+        """Shadow each part's forward method on the instance.
+
+        Framework hooks would miss direct calls of the method, and MindSpore drops the forward
+        hooks of a cell that has a ``bprop``.
+        """
+        shadowed: list[tuple[dict[str, Any], Any]] = []
+        try:
+            for node, part in self.parts.items():
+                if self._watchable(part):
+                    watched = _watch(node, getattr(part, self.method), observer, raised)
+                    shadowed.append((vars(part), vars(part).get(self.method)))
+                    vars(part)[self.method] = watched
+            yield
+        finally:
+            for attributes, before in shadowed:
+                if before is None:
+                    del attributes[self.method]
+                else:
+                    attributes[self.method] = before
+
+
+def _watch(
+    node: Node,
+    method: Callable[..., Any],
+    observer: Observer,
+    raised: list[tuple[BaseException, Node]],
+) -> Callable[..., Any]:
+    def watched(*args: Any, **kwargs: Any) -> Any:
+        arguments = observer.enter(node, {**dict(enumerate(args)), **kwargs})
+        try:
+            result = invoke(method, arguments)
+        except Exception as error:
+            raised.append((error, node))
+            observer.abandon()
+            raise
+        return observer.leave(node, result)
+
+    watched.__wrapped__ = method  # type: ignore[attr-defined]
+    return watched

@@ -1,0 +1,262 @@
+"""The MindSpore adapter."""
+
+from __future__ import annotations
+
+import logging
+import os
+import sys
+import weakref
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+import mindspore as ms
+import numpy as np
+from mindspore import nn, ops
+from mindspore.nn.utils import no_init_parameters
+
+from parity.errors import CheckpointError, DeviceError, summarise
+from parity.frameworks.adapter import Adapter, Arguments, Observer
+from parity.frameworks.devices import Device
+from parity.records import Array, Weight
+
+VERSION = str(ms.__version__)
+
+_SOURCE = f"{Path(ms.__file__).parent}{os.sep}"
+_PLUMBING = (_SOURCE, f"{Path(__file__).parents[1]}{os.sep}")
+_TARGETS = {"cpu": "CPU", "gpu": "GPU", "ascend": "Ascend"}
+_NEEDS = {
+    "gpu": "an NVIDIA card, its driver, and CUDA 11.1 or 11.6 with cuDNN 8",
+    "ascend": "an Ascend card, its driver, and the CANN toolkit with its set_env.sh sourced",
+}
+
+
+def is_model(candidate: Any) -> bool:
+    return isinstance(candidate, nn.Cell)
+
+
+def to_numpy(tensor: Any) -> Array:
+    if tensor.dtype == ms.bfloat16:
+        tensor = tensor.float()
+    array: Array = tensor.asnumpy()
+    return array.astype(np.float32) if array.dtype == np.float16 else array
+
+
+def require_device(device: Device) -> None:
+    """Raise unless this machine has the device."""
+    if device.kind == "cpu":
+        return
+    silenced = logging.root.manager.disable
+    logging.disable(logging.WARNING)  # MindSpore would warn of what the error below says
+    try:
+        count = getattr(ms.device_context, device.kind).device_count()
+    except RuntimeError:
+        count = 0
+    finally:
+        logging.disable(silenced)
+    if (device.index or 0) >= count:
+        raise DeviceError(
+            f"The port cannot run on {device}: MindSpore {VERSION} finds {count} such devices. "
+            f"That takes {_NEEDS[device.kind]}. Otherwise choose the device cpu."
+        )
+
+
+def use_device(device: Device) -> None:
+    """Select the device for this process, with exact and repeatable float32 arithmetic."""
+    require_device(device)
+    target = _TARGETS[device.kind]
+    try:
+        if device.kind != "cpu" or ms.get_context("device_target") != target:
+            ms.set_device(target, *([] if device.index is None else [device.index]))
+        if device.kind == "ascend":
+            ms.device_context.ascend.op_precision.matmul_allow_hf32(False)
+            ms.device_context.ascend.op_precision.conv_allow_hf32(False)
+        elif device.kind == "gpu":
+            ms.device_context.gpu.op_precision.matmul_allow_tf32(False)
+            ms.device_context.gpu.op_precision.conv_allow_tf32(False)
+    except RuntimeError as error:
+        raise DeviceError(
+            f"MindSpore cannot be set up for {device}: {summarise(error)} Its device and precision "
+            "are chosen once in a process, so select them before anything else uses MindSpore."
+        ) from error
+    with suppress(RuntimeError):  # it can be set only once, and an earlier choice stands
+        ms.set_deterministic(True)
+
+
+@contextmanager
+def fresh_state() -> Iterator[None]:
+    """Keep the mode, cached backward graphs and a stuck gradient flag from outliving a test."""
+    mode = ms.get_context("mode")
+    try:
+        yield
+    finally:
+        if ms.get_context("mode") != mode:
+            ms.set_context(mode=mode)
+        ms.common.api._pynative_executor.clear_res()
+
+
+@contextmanager
+def uninitialised() -> Iterator[None]:
+    """Build cells without drawing the random weights that loading would replace."""
+    with no_init_parameters():
+        yield
+
+
+def load_state(cell: Any, state: Mapping[str, Array]) -> None:
+    """Copy arrays into the cell's parameters. Nothing is loaded unless everything fits."""
+    parameters = dict(cell.parameters_and_names())
+    aliases = cell.state_dict()
+    unknown = [name for name in state if name not in aliases]
+    faults = [
+        f"{name} is not a parameter of the port"
+        for name in unknown
+        if state[name].dtype.kind == "f"  # torch's integer buffers are counters and positions
+    ]
+    given = {id(aliases[name]) for name in state if name in aliases}
+    faults += [
+        f"{name} gets no value"
+        for name, parameter in parameters.items()
+        if parameter.requires_grad and id(parameter) not in given
+    ]
+    faults += [
+        f"{name} has shape {tuple(aliases[name].shape)} and its value has {array.shape}"
+        for name, array in state.items()
+        if name in aliases and tuple(aliases[name].shape) != array.shape
+    ]
+    if faults:
+        more = f"; and {len(faults) - 6} more" if len(faults) > 6 else ""
+        raise CheckpointError(
+            f"The weights do not fit the port: {'; '.join(faults[:6])}{more}. Correct the "
+            "declaration's weights function, which renames and reshapes the reference's weights."
+        )
+    for name in state.keys() - unknown:
+        _store(aliases[name], state[name])
+    cell.init_parameters_data()
+
+
+def _store(tensor: Any, array: Array) -> None:
+    value = ms.Tensor.from_numpy(np.array(array, order="C")).astype(tensor.dtype)
+    if isinstance(tensor, ms.Parameter):
+        tensor.set_data(value)
+    else:
+        tensor.assign_value(value)
+
+
+class MindSporeAdapter(Adapter):
+    side = "port"
+    package = "mindspore"
+    method = "construct"
+    tensor_type = ms.Tensor
+
+    def __init__(self, model: Any) -> None:
+        super().__init__(model)
+        self._rebound: dict[int, tuple[weakref.ref[Any], Any]] = {}
+        if self.device == "cpu":
+            # Asynchronous dispatch is many times slower there, and raises in the wrong layer.
+            ms.runtime.launch_blocking()
+
+    @property
+    def device(self) -> str:
+        kind = str(ms.get_context("device_target")).lower()
+        return kind if kind == "cpu" else f"{kind}:{ms.get_current_device().device_id}"
+
+    @property
+    def mode(self) -> str:
+        """``graph``, ``jit`` (PyNative with compiled methods) or ``pynative``."""
+        if os.environ.get("MS_JIT") == "0":
+            return "pynative"
+        if ms.get_context("mode") == ms.GRAPH_MODE:
+            return "graph"
+        kinds = {base for node in self.parts for base in node.kind.__mro__}
+        spaces = [vars(kind) for kind in kinds if not kind.__module__.startswith("mindspore")]
+        members = [member for space in spaces for member in space.values()]
+        members += [vars(part).get(self.method) for part in self.parts.values()]
+        return "jit" if any(map(_is_compiled, members)) else "pynative"
+
+    def to_numpy(self, tensor: Any) -> Array:
+        return to_numpy(tensor)
+
+    def from_numpy(self, array: Array, dtype: str | None = None) -> Any:
+        tensor = ms.Tensor.from_numpy(np.array(array, order="C"))
+        if dtype is None or dtype == array.dtype.name:
+            return tensor
+        return tensor.astype(getattr(ms, "bool_" if dtype == "bool" else dtype))
+
+    def dtype_of(self, tensor: Any) -> str:
+        return str(tensor.dtype).lower()
+
+    def overwrite(self, weight: Weight, array: Array) -> None:
+        _store(self.tensors[weight], array)
+
+    def call_site(self) -> tuple[str, int] | None:
+        """The line of the user's code that is calling a cell now."""
+        frame: FrameType | None = sys._getframe()
+        while frame and frame.f_code.co_filename.startswith(_PLUMBING):
+            frame = frame.f_back
+        return frame and (frame.f_code.co_filename, frame.f_lineno)
+
+    def rebind(self, tensor: Any, value: Any) -> bool:
+        """Make ``tensor`` show ``value`` to everyone who holds it, until the pass ends.
+
+        Its memory is not written, so a parameter that it is a view of stays as it is.
+        """
+        if isinstance(tensor, ms.Parameter):
+            return False
+        key = id(tensor)
+        if key not in self._rebound:
+            forget = weakref.ref(tensor, lambda _: self._rebound.pop(key, None))
+            self._rebound[key] = (forget, ops.stop_gradient(tensor))
+        tensor.assign_value(value)
+        return True
+
+    def run(self, arguments: Arguments, observer: Observer | None = None) -> Any:
+        with ExitStack() as undo:
+            undo.callback(self._restore_rebound)
+            if observer and os.environ.get("MS_JIT") != "0":
+                # A compiled graph cannot be watched from Python. This is MindSpore's own switch.
+                before = os.environ.get("MS_JIT")
+                undo.callback(_set_variable, "MS_JIT", before)
+                _set_variable("MS_JIT", "0")
+            return super().run(arguments, observer)
+
+    def _restore_rebound(self) -> None:
+        while self._rebound:
+            reference, before = self._rebound.popitem()[1]
+            if (tensor := reference()) is not None:
+                tensor.assign_value(before)
+
+    def _children(self, part: Any) -> Iterable[tuple[str, Any]]:
+        return part._cells.items()  # type: ignore[no-any-return]
+
+    def _state(self, part: Any) -> Iterable[tuple[str, Any, bool]]:
+        for name, parameter in part.parameters_and_names(expand=False):
+            yield name, parameter, bool(parameter.requires_grad)
+        yield from ((name, tensor, False) for name, tensor in part._buffers.items())
+
+    @contextmanager
+    def _evaluating(self) -> Iterator[None]:
+        training = [(part, part._phase) for part in self.parts.values() if part.training]
+        try:
+            for part, _ in training:
+                part.add_flags(training=False)
+                part._phase = "predict"
+            yield
+        finally:
+            for part, phase in training:
+                part.add_flags(training=True)
+                part._phase = phase
+
+
+def _is_compiled(member: Any) -> bool:
+    """Whether ``mindspore.jit`` made this function: it then runs MindSpore's code, not its own."""
+    code = getattr(member, "__code__", None)
+    return hasattr(member, "__wrapped__") and bool(code and code.co_filename.startswith(_SOURCE))
+
+
+def _set_variable(name: str, value: str | None) -> None:
+    if value is None:
+        os.environ.pop(name, None)
+    else:
+        os.environ[name] = value

@@ -1,0 +1,212 @@
+"""The torch adapter."""
+
+from __future__ import annotations
+
+import importlib.util
+import math
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch.overrides import TorchFunctionMode
+
+from parity.errors import DeviceError
+from parity.frameworks.adapter import Adapter
+from parity.frameworks.devices import Device
+from parity.records import Array, Weight
+
+VERSION = str(torch.__version__)
+
+OperatorListener = Callable[[str, list[Any], Any], None]
+"""Takes an operator's name, its arguments and its result."""
+
+
+def is_model(candidate: Any) -> bool:
+    return isinstance(candidate, torch.nn.Module)
+
+
+def to_numpy(tensor: Any) -> Array:
+    tensor = tensor.detach()
+    if tensor.is_nested:
+        tensor = torch.nested.to_padded_tensor(tensor, 0.0)
+    if tensor.layout != torch.strided:
+        tensor = tensor.to_dense()
+    if tensor.is_floating_point() and tensor.element_size() < 4:
+        tensor = tensor.float()
+    array: Array = tensor.numpy(force=True)
+    return array
+
+
+def find_device(device: Device) -> torch.device:
+    """The torch device of that name, if this machine has it."""
+    if device.kind == "cpu":
+        return torch.device("cpu")
+    backend = "cuda" if device.kind == "gpu" else "npu"
+    if backend == "npu" and importlib.util.find_spec("torch_npu"):
+        importlib.import_module("torch_npu")
+    count = getattr(torch, backend).device_count() if hasattr(torch, backend) else 0
+    if (device.index or 0) >= count:
+        needs = "a CUDA build of torch" if backend == "cuda" else "the torch_npu package"
+        raise DeviceError(
+            f"The reference cannot run on {device}: torch {VERSION} finds {count} such devices. "
+            f"That takes the card, its driver and {needs}. Otherwise run the reference on cpu."
+        )
+    return torch.device(backend, device.index or 0)
+
+
+@contextmanager
+def one_thread() -> Iterator[None]:
+    """Keep torch's spinning worker threads from slowing MindSpore on a shared CPU."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        yield
+
+
+class TorchAdapter(Adapter):
+    side = "reference"
+    package = "torch"
+    method = "forward"
+    tensor_type = torch.Tensor
+
+    def __init__(self, model: Any) -> None:
+        super().__init__(model)
+        held = (tensor.device for weight, tensor in self.tensors.items() if weight.required)
+        self._device = next(held, torch.device("cpu"))
+        self._weights = {id(tensor): weight for weight, tensor in self.tensors.items()}
+
+    @property
+    def device(self) -> str:
+        return str(self._device)
+
+    def to_numpy(self, tensor: Any) -> Array:
+        return to_numpy(tensor)
+
+    def from_numpy(self, array: Array, dtype: str | None = None) -> Any:
+        return torch.from_numpy(np.array(array, order="C")).to(
+            self._device, getattr(torch, dtype) if dtype else None
+        )
+
+    def dtype_of(self, tensor: Any) -> str:
+        return str(tensor.dtype).removeprefix("torch.")
+
+    def overwrite(self, weight: Weight, array: Array) -> None:
+        self.tensors[weight].detach().copy_(torch.from_numpy(array))
+
+    def state(self) -> dict[str, Array]:
+        """The state dict, as arrays that may share the model's memory."""
+        state = self.model.state_dict().items()
+        return {name: to_numpy(tensor) for name, tensor in state if torch.is_tensor(tensor)}
+
+    def weight_in(self, tensor: Any) -> Weight | None:
+        """The weight that this tensor is, or is a slice of."""
+        if id(tensor) in self._weights:
+            return self._weights[id(tensor)]
+        whole = self._weights.get(id(tensor._base))
+        return whole and Weight(whole.name, tuple(tensor.shape), False, partial(to_numpy, tensor))
+
+    def rearranges(self, source: Any, result: Any) -> bool:
+        """Whether ``result`` is a view of all of ``source``."""
+        whole = source if source._base is None else source._base
+        return result is not source and result._base is whole and result.numel() == source.numel()
+
+    def operators(self, listener: OperatorListener) -> TorchFunctionMode:
+        """A context in which the listener hears of every operator that torch runs."""
+        return _Operators(listener)
+
+    def unheard(self) -> Any:
+        """A context in which that listener hears nothing."""
+        return torch._C.DisableTorchFunction()
+
+    def _children(self, part: Any) -> Iterable[tuple[str, Any]]:
+        return part._modules.items()  # type: ignore[no-any-return]
+
+    def _state(self, part: Any) -> Iterable[tuple[str, Any, bool]]:
+        yield from ((name, tensor, True) for name, tensor in part._parameters.items())
+        yield from ((name, tensor, False) for name, tensor in part._buffers.items())
+
+    def _watchable(self, part: Any) -> bool:
+        return part is self.model or not isinstance(part, torch.jit.ScriptModule)
+
+    @contextmanager
+    def _evaluating(self) -> Iterator[None]:
+        backends: Any = torch.backends
+        with ExitStack() as undo:
+            undo.enter_context(torch.no_grad())
+            for part in self.parts.values():
+                if part.training:
+                    undo.callback(setattr, part, "training", True)
+                    part.training = False
+            # The fused encoder layer calls none of its submodules.
+            undo.callback(backends.mha.set_fastpath_enabled, backends.mha.get_fastpath_enabled())
+            backends.mha.set_fastpath_enabled(False)
+            for owner, name, exact in (
+                (backends.mkldnn.matmul, "fp32_precision", "ieee"),
+                (backends.cuda.matmul, "fp32_precision", "ieee"),
+                (backends.cudnn.conv, "fp32_precision", "ieee"),
+                (backends.cudnn.rnn, "fp32_precision", "ieee"),
+                (backends.cudnn, "deterministic", True),
+                (backends.cudnn, "benchmark", False),
+            ):
+                undo.callback(setattr, owner, name, getattr(owner, name))
+                setattr(owner, name, exact)
+            yield
+
+
+class _Operators(TorchFunctionMode):
+    def __init__(self, listener: OperatorListener) -> None:
+        super().__init__()
+        self._listener = listener
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        name = getattr(func, "__name__", "").strip("_")
+        redispatch = getattr(torch.overrides, "redispatch_function", None)
+        if name == "multi_head_attention_forward" and redispatch:
+            with self:
+                return redispatch(func, types, args, kwargs)
+        if name == "scaled_dot_product_attention":
+            for step, result in _attention_steps(*args, **kwargs):
+                self._listener(step, [], result)
+        result = func(*args, **kwargs)
+        if name != "get":  # attribute access
+            self._listener(name, [*args, *kwargs.values()], result)
+        return result
+
+
+def _attention_steps(
+    query: Any,
+    key: Any,
+    value: Any,
+    attn_mask: Any = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Iterator[tuple[str, Any]]:
+    """The tensors that fused attention never shows, and that a port's cells may."""
+    if enable_gqa:
+        key = key.repeat_interleave(query.shape[-3] // key.shape[-3], -3)
+    scores = query @ key.transpose(-1, -2)
+    yield "products", scores
+    scores = scores * (query.shape[-1] ** -0.5 if scale is None else scale)
+    yield "scores", scores
+    if is_causal:
+        attn_mask = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).tril()
+    if attn_mask is not None:
+        keeps = attn_mask.dtype == torch.bool
+        scores = scores.masked_fill(~attn_mask, -math.inf) if keeps else scores + attn_mask
+        yield "masked scores", scores
+    yield "probabilities", scores.softmax(-1).nan_to_num()

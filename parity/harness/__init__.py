@@ -1,0 +1,1 @@
+"""Declared ports, and turning one into two loaded models and their inputs."""

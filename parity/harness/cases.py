@@ -1,0 +1,141 @@
+"""A case is a declared port with one set of weights. pytest and the command line both run these."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+from parity.capture.inputs import Inputs
+from parity.comparison import compare, require_models
+from parity.errors import ModelError, ParityError, UsageError, summarise
+from parity.frameworks.devices import Device
+from parity.harness.port import Port, Text
+from parity.harness.texts import seeded_tokens, tokenized
+from parity.judging.limits import Limit, load_limits
+from parity.result import Result
+
+
+@dataclass(frozen=True)
+class Settings:
+    device: Device
+    reference_device: Device
+    limits: tuple[Limit, ...] = ()
+    """Applied after each port's own."""
+
+    @classmethod
+    def parse(cls, device: str, reference_device: str, limits: Iterable[str]) -> Settings:
+        rules = tuple(load_limits(list(limits)))
+        return cls(Device.parse(device), Device.parse(reference_device), rules)
+
+    def require_devices(self) -> None:
+        """Raise if a device is absent. A run on the CPU imports no framework here."""
+        if self.device.kind != "cpu":
+            from parity.frameworks import mindspore_side
+
+            mindspore_side.require_device(self.device)
+        if self.reference_device.kind != "cpu":
+            from parity.frameworks import torch_side
+
+            torch_side.find_device(self.reference_device)
+
+    def use_devices(self) -> None:
+        """Set up this process. It must come before any port is imported."""
+        from parity.frameworks import mindspore_side
+
+        mindspore_side.use_device(self.device)
+
+
+@dataclass(frozen=True)
+class Case:
+    port: Port
+    pretrained: bool = False
+
+    @property
+    def name(self) -> str:
+        return f"{self.port.name}-pretrained" if self.pretrained else self.port.name
+
+    def build(self) -> tuple[Any, Any, Inputs]:
+        """The reference, the port with the same weights, and their inputs."""
+        from parity.frameworks import mindspore_side, torch_side
+        from parity.harness import checkpoints
+
+        declared = self.port
+        if self.pretrained:
+            reference = checkpoints.load_pretrained(declared)
+            config = reference.config
+        else:
+            config = copy.deepcopy(declared.config)
+            with self._running("reference", "building the reference"), torch_side.seeded(0):
+                reference = declared.reference(*_given(config))
+        lazily = mindspore_side.uninitialised() if declared.weights else nullcontext()
+        with self._running("port", "building the port"), lazily:
+            port = declared.port(*_given(config))
+        require_models(reference, port)
+        if declared.weights:
+            adapter = torch_side.TorchAdapter(reference)
+            if not self.pretrained:
+                checkpoints.seed_weights(adapter)
+            with self._running("port", "the weights function"):
+                mindspore_side.load_state(port, declared.weights(adapter.state()))
+        inputs = declared.inputs
+        if isinstance(inputs, Text) and self.pretrained:
+            inputs = tokenized(inputs, config, checkpoints.load_tokenizer(declared))
+        elif isinstance(inputs, Text):
+            inputs = seeded_tokens(inputs, config)
+        elif callable(inputs):
+            with self._running("inputs", "the inputs function"):
+                inputs = inputs(config)
+        return reference, port, inputs
+
+    def compare(
+        self, settings: Settings, progress: Callable[[str], None] = lambda step: None
+    ) -> Result:
+        from parity.frameworks import mindspore_side, torch_side
+
+        declared = self.port
+        limits = [*load_limits(declared.limits), *settings.limits]
+        threads = torch_side.one_thread() if settings.device.kind == "cpu" else nullcontext()
+        with mindspore_side.fresh_state(), threads:
+            progress(f"loading {declared.pretrained}" if self.pretrained else "building the models")
+            reference, port, inputs = self.build()
+            return compare(
+                reference.to(torch_side.find_device(settings.reference_device)),
+                port,
+                inputs,
+                limits=limits,
+                mapping=declared.mapping,
+                excuse=declared.excuse,
+                name=self.name,
+                progress=progress,
+            )
+
+    @contextmanager
+    def _running(self, side: str, step: str) -> Iterator[None]:
+        try:
+            yield
+        except ParityError:
+            raise
+        except Exception as error:
+            raise ModelError(
+                f"Port {self.port.name!r}: {step} raised {summarise(error)}\n"
+                "Check that code, and the config in the declaration.",
+                side,
+            ) from error
+
+
+def cases_of(ports: list[Port], pretrained: bool) -> list[Case]:
+    """Each port on its small config and, if asked, on its checkpoint too."""
+    real = [Case(port, pretrained=True) for port in ports if pretrained and port.pretrained]
+    if pretrained and not real:
+        raise UsageError(
+            f"No checkpoint is declared for {', '.join(port.name for port in ports)}. Give "
+            "parity.Port its pretrained=, or leave out --pretrained."
+        )
+    return [Case(port) for port in ports] + real
+
+
+def _given(config: Any) -> tuple[Any, ...]:
+    return () if config is None else (config,)

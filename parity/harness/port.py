@@ -1,0 +1,73 @@
+"""`Port`: declare a port once, and every suite runs on it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import KW_ONLY, dataclass
+from os import PathLike
+from typing import Any, Literal
+
+from parity.capture.inputs import Inputs
+from parity.errors import UsageError
+from parity.judging.limits import Excuses, Limits
+from parity.pairing.explicit import PathMapping
+from parity.records import Array
+
+
+@dataclass(frozen=True)
+class Text:
+    """Padded token ids and their ``attention_mask``: seeded ones, or real text when pretrained."""
+
+    file: str | PathLike[str] | None = None
+    """UTF-8 text, one sample a line. By default, a few English paragraphs."""
+    padding_side: Literal["left", "right"] = "right"
+    """A causal model never sees right padding, so only left padding tests its mask."""
+
+    def __post_init__(self) -> None:
+        if self.padding_side not in ("left", "right"):
+            raise UsageError(f"padding_side must be 'left' or 'right', not {self.padding_side!r}.")
+
+
+@dataclass(frozen=True)
+class Port:
+    """A MindSpore port and its reference."""
+
+    name: str
+    _: KW_ONLY
+    reference: Callable[..., Any]
+    """Builds the torch module from the config. A transformers model class does."""
+    port: Callable[..., Any]
+    """Builds the MindSpore cell from the same config."""
+    config: Any = None
+    """A small config for the offline run. With none, both are built without arguments."""
+    weights: Callable[[dict[str, Array]], Mapping[str, Array]] | None = dict
+    """Turns the reference's state dict into the port's. None: both are built with their weights."""
+    inputs: Inputs | Callable[[Any], Inputs] | Text = Text()
+    """The inputs, or a function from the config to them."""
+    pretrained: str | PathLike[str] | None = None
+    """A hub name or folder for ``reference.from_pretrained``."""
+    limits: Limits = ()
+    mapping: PathMapping | None = None
+    excuse: Excuses | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.name, str) or not self.name:
+            raise UsageError("A Port's first argument is its name, such as 'bert'.")
+        for side in ("reference", "port"):
+            build = getattr(self, side)
+            is_model = hasattr(build, "state_dict") and not isinstance(build, type)
+            if is_model or not callable(build):
+                raise UsageError(
+                    f"Port {self.name!r}: {side} must be a class or function that builds the "
+                    f"model, not a {type(build).__name__} object. Leave out the call."
+                )
+        if self.weights is not None and not callable(self.weights):
+            raise UsageError(
+                f"Port {self.name!r}: weights must be a function from the reference's state dict "
+                "to the port's."
+            )
+        if self.pretrained and not hasattr(self.reference, "from_pretrained"):
+            raise UsageError(
+                f"Port {self.name!r} names a pretrained checkpoint, so its reference must be a "
+                "class with from_pretrained(), as transformers' models are."
+            )

@@ -1,0 +1,114 @@
+"""Find declared ports: by entry point, ``file.py:name`` or ``module:name``."""
+
+from __future__ import annotations
+
+import importlib.util
+import sys
+from collections.abc import Iterable
+from importlib.metadata import entry_points
+from pathlib import Path
+from types import ModuleType
+
+from parity.errors import ParityError, UsageError, suggest, summarise
+from parity.harness.port import Port
+
+GROUP = "parity.ports"
+
+
+def installed() -> dict[str, str]:
+    """The name of each port that a package registers, and where it is."""
+    points = sorted(entry_points(group=GROUP), key=lambda point: point.name)
+    places = {point.name: point.value for point in points}
+    for point in points:
+        if point.value != places[point.name]:
+            raise UsageError(
+                f"Two packages register a port named {point.name!r}: {point.value} and "
+                f"{places[point.name]}. Rename one of the entry points."
+            )
+    return places
+
+
+def find_ports(selected: Iterable[str], configured: Iterable[str], folder: Path) -> list[Port]:
+    """The selected ports; else the configured ones, relative to ``folder``; else all installed."""
+    own = [port for spec in configured for port in _load(spec, folder, {})]
+    named = {port.name: port for port in own}
+    ports = [port for spec in selected for port in _load(spec, Path.cwd(), named)] or own
+    ports = ports or [port for name in installed() for port in _load(name, folder, {})]
+    if not ports:
+        raise UsageError(
+            "No port is declared. Name one as file.py:name, or install a package that registers "
+            f"one under the entry point {GROUP!r}."
+        )
+    unique: dict[str, Port] = {}
+    for port in ports:
+        if unique.setdefault(port.name, port) is not port:
+            raise UsageError(f"Two ports are named {port.name!r}. Rename one of them.")
+    return list(unique.values())
+
+
+def _load(spec: str, folder: Path, named: dict[str, Port]) -> list[Port]:
+    if spec in named:
+        return [named[spec]]
+    place = spec
+    if ":" not in spec and not spec.endswith(".py"):
+        places = installed()
+        known = [*named, *places]
+        if spec not in places:
+            raise UsageError(
+                f"No port is named {spec!r}.{suggest(spec.lower(), known)} Known ports: "
+                f"{', '.join(known) or 'none'}. For your own, give file.py:name."
+            )
+        place = places[spec]
+    source, attribute = (place, "") if place.endswith(".py") else _split(place)
+    module = _import(source, folder)
+    declared = {name: port for name, port in vars(module).items() if isinstance(port, Port)}
+    ports = [p for name, p in declared.items() if attribute in ("", name, p.name)]
+    if not ports:
+        wanted = f" named {attribute!r}" if attribute else ""
+        others = f" It has: {', '.join(declared)}." if declared else ""
+        raise UsageError(f"{source} has no parity.Port{wanted}.{others}")
+    return ports
+
+
+def _split(place: str) -> tuple[str, str]:
+    source, colon, attribute = place.rpartition(":")
+    return (source, attribute) if colon else (place, "")
+
+
+def _import(source: str, folder: Path) -> ModuleType:
+    try:
+        if source.endswith(".py"):
+            return _import_file((folder / source).resolve())
+        if str(folder) not in sys.path:
+            sys.path.append(str(folder))
+        return importlib.import_module(source)
+    except ParityError:
+        raise
+    except Exception as error:
+        raise UsageError(f"Importing {source} failed: {summarise(error)}") from error
+
+
+def _import_file(path: Path) -> ModuleType:
+    """Import a file as its own project would: within its package, beside its neighbours."""
+    if not path.is_file():
+        raise UsageError(f"There is no file {path}. Check the path before the colon.")
+    top, parts = path.parent, [] if path.stem == "__init__" else [path.stem]
+    while (top / "__init__.py").is_file():
+        top, parts = top.parent, [top.name, *parts]
+    if str(top) not in sys.path:
+        sys.path.insert(0, str(top))
+    name = ".".join(parts)
+    if len(parts) > 1 or path.stem == "__init__":
+        return importlib.import_module(name)
+    if name in sys.modules and getattr(sys.modules[name], "__file__", None) != str(path):
+        name = f"{name}@{path.parent}".replace(".", "_")  # another module has this name
+    if name not in sys.modules:
+        spec = importlib.util.spec_from_file_location(name, path)
+        assert spec and spec.loader
+        sys.modules[name] = importlib.util.module_from_spec(spec)
+        try:
+            spec.loader.exec_module(sys.modules[name])
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]

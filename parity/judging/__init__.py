@@ -1,0 +1,1 @@
+"""Measure errors, apply limits and name the culprits."""

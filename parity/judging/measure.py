@@ -1,0 +1,243 @@
+"""Measure one port tensor against the reference's, reading each of them about once."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from parity.records import Array, Shape, Value
+from parity.result import Measurement
+
+MASKED = -1e8
+"""A reference element at or below this is a masked score. Its size means nothing."""
+BLOCKED = -1e4
+"""The port agrees with a masked score if its own is at or below this."""
+
+_CHUNK = 1 << 16
+"""Elements worked on at a time, so that they stay in the processor's cache."""
+_POSITIONS, _CHANNELS = 10, 4
+
+
+@dataclass(frozen=True)
+class _Profile:
+    """All that depends on the reference alone."""
+
+    count: int
+    mean: float
+    variance: float
+    square: float
+    scale: float
+    row_squares: Array
+    """What each row's squared error is divided by."""
+    hidden_rows: Array | None
+    sampled: Array
+    sample: list[list[float]]
+
+
+def measure(port: Array, value: Value) -> Measurement:
+    """Compare ``port``, already in the reference's shape, with a recorded value."""
+    reference, shape, hidden = value.load(), value.shape, value.hidden
+    if reference.dtype.kind == "c" or port.dtype.kind == "c":
+        reference, port = (np.stack([x.real, x.imag], -1) for x in (reference, port))
+        shape, hidden = reference.shape, None if hidden is None else hidden[..., None]
+    width = shape[-1] if shape else 1
+    port, reference = port.reshape(-1, width), reference.reshape(-1, width)
+    with np.errstate(all="ignore"):
+        if port.dtype == reference.dtype == np.float32 and (
+            hidden is None or hidden.shape[-1] == 1
+        ):
+            if "profile" not in value.cache:
+                rows = None if hidden is None else np.broadcast_to(hidden[..., 0], shape[:-1])
+                value.cache["profile"] = _profile(reference, None if rows is None else rows.ravel())
+            profile: _Profile = value.cache["profile"]
+            if 1e-15 < profile.scale < -MASKED:
+                found = _compare(port, reference, profile, shape)
+                if math.isfinite(found.error) and math.isfinite(found.hidden_error):
+                    return found
+        return _measure_with_care(port, reference, hidden, shape, value.floating)
+
+
+def holds_masked_scores(value: Value) -> bool:
+    profile = value.cache.get("profile")
+    if profile and profile.scale < -MASKED:
+        return False
+    return bool((value.load().real <= MASKED).any())
+
+
+def exact(measurement: Measurement) -> Measurement:
+    """The measurement of the reference's tensor against itself."""
+    return replace(
+        measurement,
+        error=0.0,
+        max_abs=0.0,
+        row_error=0.0,
+        cosine=1.0,
+        port_mean=measurement.reference_mean,
+        port_variance=measurement.reference_variance,
+        port_sample=measurement.reference_sample,
+        non_finite=0,
+    )
+
+
+def _measure_with_care(
+    port: Array, reference: Array, hidden: Array | None, shape: Shape, floating: bool
+) -> Measurement:
+    """In float64, for integers, NaN, infinities, masked scores and hidden columns."""
+    unequal = port != reference
+    port, reference = port.astype(np.float64), reference.astype(np.float64)
+    unseen = np.broadcast_to(False if hidden is None else hidden, shape).reshape(port.shape)
+    special = ~np.isfinite(reference) | ~np.isfinite(port)
+    same = ~unequal | (np.isnan(port) & np.isnan(reference))
+    if floating:
+        masked = reference <= MASKED
+        same |= masked & (port <= BLOCKED)
+        special |= masked
+    wrong = special & ~same
+    judged_wrong = wrong & ~unseen
+    non_finite = judged_wrong & ~(np.isfinite(port) & np.isfinite(reference))
+    hidden_error = 0.0
+    if (wrong & unseen).any():
+        hidden_error = math.inf
+    elif (plain := unseen & ~special).any():
+        scale = np.abs(reference[plain]).max()
+        hidden_error = _ratio(np.abs(port[plain] - reference[plain]).max(), scale)
+    sampled = np.flatnonzero(~unseen.all(1))[:_POSITIONS]
+    samples = [x[sampled, :_CHANNELS].tolist() for x in (reference, port)]
+    skipped = special | unseen
+    port[skipped] = reference[skipped] = 0
+    profile = _profile(reference, None, int((~skipped).sum()))
+    found = replace(
+        _compare(port, reference, profile, shape),
+        reference_sample=samples[0],
+        port_sample=samples[1],
+        hidden_error=hidden_error,
+    )
+    if judged_wrong.any():
+        at = _index(int(judged_wrong.argmax()), shape)
+        return replace(
+            found,
+            error=math.inf,
+            max_abs=math.inf,
+            max_abs_at=at,
+            row_error=math.inf,
+            row_at=at[:-1],
+            non_finite=int(non_finite.sum()),
+        )
+    if not floating and (unequal & ~unseen).any():
+        # Integers are indices and counts: one off is wrong however large they are.
+        return replace(found, error=max(found.error, 1.0))
+    return found
+
+
+def _dots(first: Array, second: Array) -> Array:
+    """Row-wise dot products. Unlike one large BLAS call, these wake no worker threads."""
+    if first.shape[1] < 48:
+        return np.einsum("ij,ij->i", first, second)  # type: ignore[no-any-return]
+    return (first[:, None, :] @ second[:, :, None]).ravel()  # type: ignore[no-any-return]
+
+
+def _chunks(array: Array) -> list[slice]:
+    step = max(1, _CHUNK // array.shape[1])
+    return [slice(start, start + step) for start in range(0, len(array), step)]
+
+
+def _profile(reference: Array, hidden_rows: Array | None, count: int | None = None) -> _Profile:
+    squares, total, scale = np.empty(len(reference)), 0.0, 0.0
+    for rows in _chunks(reference):
+        part = reference[rows]
+        squares[rows] = _dots(part, part)
+        if hidden_rows is not None and hidden_rows[rows].any():
+            part = part[~hidden_rows[rows]]
+        if part.size:
+            total += float(np.einsum("ij->", part))
+            scale = max(scale, float(part.max()), -float(part.min()))
+    visible = np.arange(len(reference)) if hidden_rows is None else np.flatnonzero(~hidden_rows)
+    whole = count is None
+    count = max(1, visible.size * reference.shape[1] if count is None else count)
+    seen = squares[visible]
+    mean, square = total / count, float(seen.sum()) / count
+    variance = max(square - mean**2, 0.0)
+    if whole and variance < 1e-2 * square:  # the subtraction above lost its digits
+        variance = float(reference[visible].var(dtype=np.float64))
+    # A row much smaller than the others is left by cancellation and holds their rounding.
+    sizes = np.sort(seen[seen > 0])
+    typical = sizes[(sizes.size - 1) // 2] if sizes.size else 0.0
+    sampled = visible[:_POSITIONS]
+    return _Profile(
+        count,
+        mean,
+        variance,
+        square,
+        scale if math.isfinite(square) else math.inf,
+        np.maximum(squares, max(typical, 1e-300)),
+        hidden_rows,
+        sampled,
+        reference[sampled, :_CHANNELS].tolist(),
+    )
+
+
+def _compare(port: Array, reference: Array, profile: _Profile, shape: Shape) -> Measurement:
+    hidden = profile.hidden_rows
+    squares = np.empty(len(reference))
+    total = cross = max_abs = 0.0
+    max_at = 0
+    for rows in _chunks(reference):
+        difference = port[rows] - reference[rows]
+        squares[rows] = _dots(difference, difference)
+        if hidden is not None:
+            difference[hidden[rows]] = 0
+        total += float(np.einsum("ij->", difference))
+        cross += float(_dots(difference, reference[rows]).sum())
+        at = int(np.abs(difference, out=difference).argmax())
+        if difference.item(at) > max_abs:
+            max_abs, max_at = difference.item(at), rows.start * reference.shape[1] + at
+    ratios = squares / profile.row_squares
+    hidden_error = 0.0
+    if hidden is not None and hidden.any():
+        hidden_error = math.sqrt(ratios[hidden].max())
+        ratios[hidden] = squares[hidden] = 0
+    row = int(ratios.argmax())
+    row_error = math.sqrt(ratios[row]) if profile.scale else _ratio(max_abs, 0.0)
+    shift, cross = total / profile.count, cross / profile.count
+    growth = 2 * cross + float(squares.sum()) / profile.count
+    variance_change = growth - shift * (2 * profile.mean + shift)
+    norms = math.sqrt(max(profile.square * (profile.square + growth), 0.0))
+    cosine = (profile.square + cross) / norms if norms else float(not max_abs)
+    error = max(
+        row_error,
+        _ratio(max_abs, profile.scale),
+        _ratio(abs(shift), math.sqrt(profile.square)),
+        _ratio(abs(variance_change), 2 * profile.square + abs(growth)),
+    )
+    return Measurement(
+        error=error,
+        max_abs=max_abs,
+        max_abs_at=_index(max_at, shape),
+        scale=profile.scale,
+        row_error=row_error,
+        row_at=_index(row, shape[:-1]),
+        cosine=max(-1.0, min(cosine, 1.0)),
+        reference_mean=profile.mean,
+        port_mean=profile.mean + shift,
+        reference_variance=profile.variance,
+        port_variance=max(profile.variance + variance_change, 0.0),
+        reference_sample=profile.sample,
+        port_sample=port[profile.sampled, :_CHANNELS].tolist(),
+        shape=shape,
+        hidden_error=hidden_error,
+    )
+
+
+def _ratio(error: float, scale: float) -> float:
+    """Against an all-zero reference there is no scale, and the error stands as it is."""
+    return float(error / scale if scale else error)
+
+
+def _index(flat: int, shape: Shape) -> tuple[int, ...]:
+    index = []
+    for length in reversed(shape):
+        flat, position = divmod(flat, length)
+        index.append(position)
+    return tuple(reversed(index))

@@ -1,0 +1,156 @@
+"""Weigh the passes and the weights, and write the result."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+
+from parity.judging.blame import Fault, find_faults
+from parity.judging.culprits import Charge, holds_anothers_weights, name_culprits, passing_limit
+from parity.judging.layers import layer_records, unpaired_layers
+from parity.judging.limits import select
+from parity.judging.weights import lone_weights
+from parity.records import Node
+from parity.result import Bound, Environment, Layer, Measurement, Output, Problem, Result
+from parity.runs.bench import Bench
+from parity.runs.free import FreeRun
+from parity.runs.trace import Trace
+
+
+@dataclass(frozen=True)
+class Excused:
+    """The user's excuses, with their patterns resolved where that is possible before the run."""
+
+    weights: Collection[str]
+    non_finite: Collection[str]
+    outputs: Collection[str]
+    empty_capture: bool
+
+
+def judge(
+    name: str,
+    environment: Environment,
+    bench: Bench,
+    trace: Trace,
+    free: FreeRun,
+    compiled: FreeRun | None,
+    excused: Excused,
+) -> Result:
+    """``compiled`` is a further free run, unwatched, of a port that runs as a graph."""
+    root, final = bench.port.root, compiled or free
+    charges: dict[Node, Charge] = defaultdict(Charge)
+    problems: list[Problem] = []
+    notes = list(final.alignment.notes)
+
+    for lone in lone_weights(bench.links, root, bench.recording.root, trace, excused.weights):
+        if lone.cell:
+            charges[lone.cell].weights.append(lone)
+        else:
+            problems.append(Problem("weight", lone.sentence))
+    found = find_faults(bench, trace, set(charges))
+    faults = [fault for fault in found if not _tolerated(fault, bench, excused)]
+    for fault in faults:
+        charges[fault.culprit.node].faults.append(fault)
+    redirected = {fault.site.frame for fault in found if fault.culprit is not fault.site.frame}
+    for frame in trace.frames:
+        if holds_anothers_weights(frame) and frame not in redirected:
+            charges.setdefault(frame.node, Charge())
+
+    mismatches = final.alignment.mismatches
+    known = [*mismatches, *final.finals]
+    for output in select(excused.outputs, known, "final output") if not final.error else ():
+        if mismatches.pop(output, None):
+            notes.append(f"Output {output!r} was excused.")
+    problems += [Problem("structure", message) for message in mismatches.values()]
+    if mismatches and not faults:
+        charges[root].other += [("shape", message) for message in mismatches.values()]
+
+    layers = layer_records(bench, trace, free, faults, set(charges))
+    makers = (
+        {site.slot: site.item.maker for site in trace.frames[0].outputs} if trace.frames else {}
+    )
+    outputs = [
+        Output(output, error, bench.limits.accumulated(root, (m := makers.get(slot)) and m.node))
+        for output, (slot, error) in final.finals.items()
+    ]
+    spared = any(f.mismatch.measurement and f.mismatch.measurement.non_finite for f in found)
+    drifts = [
+        drift for drift in _drifts(layers.values(), outputs) if not (spared and drift[1].non_finite)
+    ]
+    if drifts and not charges:
+        for node, reason in _hidden_non_finite(trace, drifts):
+            charges[node].other.append(("non-finite", reason))
+    if drifts and not charges:
+        problems.append(_unexplained_drift(drifts, list(layers.values()), compiled, bench))
+    if final.error:
+        problems.append(Problem("exception", f"In the free run: {final.error}"))
+    elif not outputs and not mismatches and not excused.empty_capture:
+        problems.append(Problem("empty", "No final output could be compared. Return tensors."))
+    elif not layers and not charges and not problems and not excused.empty_capture:
+        problems.append(Problem("empty", "No layer of the port was seen to run."))
+    return Result(
+        name=name,
+        environment=environment,
+        culprits=name_culprits(charges, trace, bench.limits),
+        layers=list(layers.values()),
+        outputs=outputs,
+        unpaired=unpaired_layers(bench, trace, layers),
+        problems=problems,
+        notes=notes,
+    )
+
+
+def _tolerated(fault: Fault, bench: Bench, excused: Excused) -> bool:
+    found, node, site = fault.mismatch.measurement, fault.culprit.node, fault.site
+    if found is None:  # a final output's shape is judged with the structure
+        return site.frame.parent is None and bool(excused.outputs) and fault.culprit is site.frame
+    if found.non_finite:
+        return node.path in excused.non_finite
+    return bench.limits.own(node).admits(found)
+
+
+_Drift = tuple[str, Measurement, Bound]
+
+
+def _drifts(layers: Collection[Layer], outputs: list[Output]) -> Iterator[_Drift]:
+    for layer in layers:
+        if layer.accumulated and not layer.accumulated_limit.admits(layer.accumulated):
+            yield layer.path or "the model", layer.accumulated, layer.accumulated_limit
+    for output in outputs:
+        if not output.passed:
+            yield f"output {output.name!r}", output.measurement, output.limit
+
+
+def _hidden_non_finite(trace: Trace, drifts: list[_Drift]) -> Iterator[tuple[Node, str]]:
+    """NaN at a hidden position is not judged, until it reaches a visible one."""
+    reached = next((place for place, found, _ in drifts if found.non_finite), None)
+    for frame in trace.frames if reached else ():
+        if any(item.hides_non_finite for item in frame.made):
+            yield (
+                frame.node,
+                f"It gives NaN or infinity at hidden positions, which reach real ones in {reached}."
+                " Mask with a large finite number, once.",
+            )
+
+
+def _unexplained_drift(
+    drifts: list[_Drift], layers: list[Layer], compiled: FreeRun | None, bench: Bench
+) -> Problem:
+    place, first, bound = drifts[0]
+    worst = max(bound.judged(found) for _, found, bound in drifts)
+    message = (
+        f"Every layer's own error is within its limit, but the accumulated error is "
+        f"{bound.judged(first):.1e} at {place}, over the limit of {bound.value:.0e}."
+    )
+    if limit := passing_limit(worst):
+        message += f" An accumulated limit of {limit:.1e} would have passed."
+    measured = [(layer.own, layer.path or "the model") for layer in layers if layer.own]
+    if compiled and not any(layer.status == "affected" for layer in layers):
+        message += " Only the compiled port differs: run eagerly, it agrees."
+    elif leaks := [path for own, path in measured if own.hidden_error > bench.limits.noise]:
+        message += f" {leaks[0]} differs at hidden positions, which may leak into real ones."
+    elif measured:
+        own, path = max(measured, key=lambda entry: entry[0].error)
+        message += f" The largest own error is {own.error:.1e}, in {path}."
+    return Problem("accumulated", message)

@@ -1,0 +1,44 @@
+"""The options that pytest and the command line share. Importing this costs nothing."""
+
+from typing import Any
+
+RESULTS_FILE = "results.json"
+
+OPTIONS: dict[str, dict[str, Any]] = {
+    "device": {
+        "metavar": "DEVICE",
+        "default": "cpu",
+        "help": "where the port runs: cpu (default), gpu or ascend, with an optional index: ascend:1",
+    },
+    "reference-device": {
+        "metavar": "DEVICE",
+        "default": "cpu",
+        "help": "where the torch reference runs (default: cpu)",
+    },
+    "pretrained": {
+        "action": "store_true",
+        "default": False,
+        "help": "also compare on each port's pretrained checkpoint, which may be downloaded",
+    },
+    "limits": {
+        "metavar": "FILE",
+        "action": "append",
+        "default": [],
+        "help": "a TOML file of limits, applied after each selected port's own",
+    },
+    "reports": {
+        "metavar": "FOLDER",
+        "default": None,
+        "help": f"where to write {RESULTS_FILE} (default: reports)",
+    },
+}
+
+PYTEST_OPTIONS: dict[str, dict[str, Any]] = {
+    **OPTIONS,
+    "port": {
+        "metavar": "NAME",
+        "action": "append",
+        "default": [],
+        "help": "run only this port: a name, file.py:name or module:name; may be repeated",
+    },
+}

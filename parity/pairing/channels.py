@@ -1,0 +1,99 @@
+"""Build the tensor that a port cell should see from the reference's, where they differ in form.
+
+A fused cell's result is several recorded ones joined, and a split cell's is a part of one. The
+weights say which channel is which.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from parity.pairing.fingerprints import Fingerprint, find_lines
+from parity.records import Array, Shape, Value
+
+
+def mapped(
+    mark: Fingerprint, axis: int, sources: Sequence[tuple[Fingerprint, Value]]
+) -> Iterator[Value]:
+    """The sources' channels, in the order of the port weight's lines along ``axis``."""
+    wanted = mark.lines(axis)
+    parts: list[tuple[Value, int, Array]] = []
+    for other, value in sources:
+        options = [
+            (int(np.isin(lines, wanted).sum()), channel, lines)
+            for lines in map(other.lines, other.axes)
+            if (channel := _channel_axis(value.shape, len(lines), other)) is not None
+        ]
+        if options:
+            _, channel, lines = max(options, key=lambda option: option[0])
+            parts.append((value, channel, lines))
+    if not parts:
+        return
+    places = find_lines(wanted, np.concatenate([lines for _, _, lines in parts]))
+    if len(parts) == 1 and np.array_equal(places, np.arange(len(parts[0][2]))):
+        yield parts[0][0]
+    elif (places >= 0).all():
+        yield from joined([value for value, _, _ in parts], parts[0][1], places)
+
+
+def joined(values: Sequence[Value], axis: int = -1, places: Array | None = None) -> Iterator[Value]:
+    """The values end to end along ``axis``, then the channels at ``places``; if their shapes fit."""
+    first = values[0]
+    if not first.shape:
+        return
+    axis %= len(first.shape)
+    if len({(v.shape[:axis], v.shape[axis + 1 :], len(v.shape)) for v in values}) > 1:
+        return
+    order = np.arange(sum(v.shape[axis] for v in values)) if places is None else places
+    straight = bool((np.diff(order) == 1).all())
+    index = (slice(None),) * axis + (slice(order[0], order[-1] + 1) if straight else order,)
+
+    def load() -> Array:
+        whole = np.concatenate([v.load() for v in values], axis) if values[1:] else first.load()
+        return np.ascontiguousarray(whole[index])
+
+    shape = (*first.shape[:axis], len(order), *first.shape[axis + 1 :])
+    hidden = first.hidden if first.hidden is None or first.hidden.shape[axis] == 1 else None
+    yield _derived(values, load, shape, hidden)
+
+
+def broadcast(value: Value, shape: Shape, hidden: Array | None) -> Iterator[Value]:
+    """The value repeated over a batch, or its one distinct sample, as position ids may be."""
+    if value.size == np.prod(shape):
+        return
+    if _spreads(value.shape, shape):
+        yield _derived(
+            [value],
+            lambda: np.ascontiguousarray(np.broadcast_to(value.load(), shape)),
+            shape,
+            hidden,
+        )
+    elif _spreads(shape, value.shape):
+        padded = (1,) * (len(value.shape) - len(shape)) + shape
+        corner = value.load()[tuple(map(slice, padded))]
+        if (value.load() == corner).all():
+            yield _derived(
+                [value], lambda: np.ascontiguousarray(corner).reshape(shape), shape, None
+            )
+
+
+def _spreads(small: Shape, large: Shape) -> bool:
+    pairs = zip(reversed(small), reversed(large), strict=False)
+    return (
+        len(small) <= len(large) and small[-1:] == large[-1:] and all(a in (1, b) for a, b in pairs)
+    )
+
+
+def _channel_axis(shape: Shape, channels: int, weight: Fingerprint) -> int | None:
+    last = len(shape) - 1
+    axes = (1, last) if len(weight.weight.shape) > 2 else (last, 1)
+    return next((axis for axis in axes if 0 <= axis <= last and shape[axis] == channels), None)
+
+
+def _derived(
+    parts: Sequence[Value], load: Callable[[], Array], shape: Shape, hidden: Array | None
+) -> Value:
+    return replace(parts[-1], load=load, shape=shape, hidden=hidden, parts=tuple(parts), cache={})

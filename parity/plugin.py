@@ -1,0 +1,107 @@
+"""The pytest plugin: options, the early device check, the summary and the results file.
+
+pytest loads it in every project, so it imports nothing heavy and acts only on parity's own tests.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Generator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+from parity.errors import ParityError
+from parity.options import PYTEST_OPTIONS, RESULTS_FILE
+
+if TYPE_CHECKING:
+    from parity.harness.cases import Settings
+
+OUTCOME = pytest.StashKey[dict[str, Any]]()
+"""Where a test leaves its case's name and result, as plain data that can cross to xdist's master."""
+
+
+def add_options(parser: pytest.Parser, prefix: str = "parity-") -> None:
+    """A project's conftest.py may call this with ``prefix=""`` for the short spellings."""
+    group = parser.getgroup("parity", "comparing MindSpore ports with their references")
+    for name, settings in PYTEST_OPTIONS.items():
+        if prefix != "parity-":
+            settings = {**settings, "help": f"the same as --parity-{name}"}
+        group.addoption(f"--{prefix}{name}", dest=f"parity_{name.replace('-', '_')}", **settings)
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    add_options(parser)
+    parser.addini(
+        "parity_ports",
+        "the ports to run, as names, file.py:name or module:name (default: all installed)",
+        type="args",
+    )
+
+
+def settings_of(config: pytest.Config) -> Settings:
+    from parity.harness.cases import Settings
+
+    given = config.option
+    return Settings.parse(given.parity_device, given.parity_reference_device, given.parity_limits)
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    if not hasattr(config, "workerinput"):
+        config.pluginmanager.register(_Summary(config), "parity-summary")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_sessionstart(session: pytest.Session) -> None:
+    """Stop at once, and before xdist starts its workers, if an option cannot be met."""
+    given = session.config.option
+    if {given.parity_device, given.parity_reference_device} != {"cpu"} or given.parity_limits:
+        try:
+            settings_of(session.config).require_devices()
+        except ParityError as error:
+            raise pytest.UsageError(str(error)) from None
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, Any, Any]:
+    report = yield
+    if report.when == "call" and OUTCOME in item.stash:
+        report.parity = item.stash[OUTCOME]
+    return report
+
+
+class _Summary:
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
+        self._outcomes: list[dict[str, Any]] = []
+        self._lines: list[str] = []
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if outcome := getattr(report, "parity", None):
+            self._outcomes.append(outcome)
+
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        if not self._outcomes:
+            return
+        from parity.report.storage import NotRun, from_plain, save_results
+        from parity.report.text import summary_table
+
+        outcomes = sorted(self._outcomes, key=lambda outcome: outcome["name"])
+        results = from_plain([outcome["result"] for outcome in outcomes if "result" in outcome])
+        not_run = [NotRun(o["name"], o["error"]) for o in outcomes if "result" not in o]
+        self._lines = summary_table(results, [case.name for case in not_run])
+        config = self._config
+        folder = config.option.parity_reports or config.rootpath / "reports"
+        path = Path(config.invocation_params.dir, folder, RESULTS_FILE)
+        try:
+            save_results(path, results, not_run)
+            self._lines.append(f"Results: {path}")
+        except ParityError as error:
+            self._lines.append(str(error))
+            session.exitstatus = session.exitstatus or pytest.ExitCode.USAGE_ERROR
+
+    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        if self._lines:
+            terminalreporter.section("parity")
+            for line in self._lines:
+                terminalreporter.line(line)

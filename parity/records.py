@@ -1,0 +1,157 @@
+"""What a model is made of and what the reference did, as plain records on NumPy."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from parity.trees import Slot
+
+Array = NDArray[Any]
+Shape = tuple[int, ...]
+
+
+def pattern_of(path: str) -> str:
+    """The path without its numbers: what the same layer of every block has in common."""
+    return re.sub(r"\d+", "#", path)
+
+
+@dataclass(eq=False)
+class Weight:
+    """A parameter, buffer or tensor attribute. It is read on demand, so it is never held twice."""
+
+    name: str
+    shape: Shape
+    required: bool
+    """Whether the other side must hold it too. Buffers and tables may be computed instead."""
+    read: Callable[[], Array]
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+@dataclass(eq=False)
+class Node:
+    """A torch module or a MindSpore cell."""
+
+    path: str
+    kind: type
+    parent: Node | None
+    builtin: bool
+    """The framework wrote its code, not the user."""
+    weights: list[Weight] = field(default_factory=list)
+    children: list[Node] = field(default_factory=list)
+
+    @property
+    def name(self) -> str:
+        return self.path.rpartition(".")[2]
+
+    @cached_property
+    def pattern(self) -> str:
+        return pattern_of(self.path)
+
+    @cached_property
+    def weighted_below(self) -> bool:
+        return any(child.weights or child.weighted_below for child in self.children)
+
+    def walk(self) -> Iterator[Node]:
+        yield self
+        for child in self.children:
+            yield from child.walk()
+
+
+@dataclass(eq=False)
+class Value:
+    """One tensor of the reference's run, stored once however many calls saw it."""
+
+    load: Callable[[], Array]
+    shape: Shape
+    floating: bool
+    maker: Call | None
+    """The call whose own code computed it; None for the model's inputs."""
+    time: int
+    """Its place in the order of first appearance."""
+    content: int
+    """Equal for values that differ only by a reshape."""
+    label: tuple[Any, ...] = ()
+    """Equal for the values that play the same part in different blocks."""
+    hidden: Array | None = None
+    """Broadcastable to ``shape``: true at the positions that the attention mask hides."""
+    is_mask: bool = False
+    parts: tuple[Value, ...] = ()
+    """The recorded values that it was cut or joined from, if it was not recorded itself."""
+    cache: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+def data(values: Iterable[Value]) -> list[Value]:
+    """The values that carry activations, as opposed to masks and indices."""
+    return [value for value in values if value.floating and not value.is_mask]
+
+
+@dataclass(eq=False)
+class Call:
+    """One call of a reference module or, in a close-up, of an operator inside ``node``."""
+
+    node: Node
+    number: int
+    index: int
+    parent: Call | None
+    operator: str | None = None
+    weights: list[Weight] = field(default_factory=list)
+    inputs: dict[Slot, Value] = field(default_factory=dict)
+    outputs: dict[Slot, Value] = field(default_factory=dict)
+    children: list[Call] = field(default_factory=list)
+    start: int = 0
+    """How many values had appeared when the call began."""
+    end: int = 0
+
+    @property
+    def module(self) -> Call:
+        return self.parent if self.operator and self.parent else self
+
+
+@dataclass(frozen=True)
+class Opaque:
+    """Stands for an object in a result that parity cannot look into, such as a cache."""
+
+    kind: str
+
+
+@dataclass(frozen=True)
+class Moments:
+    """Statistics that survive any transposing, tiling or repeating of a tensor."""
+
+    mean: float
+    rms: float
+    peak: float
+
+    @classmethod
+    def of(cls, array: Array) -> Moments:
+        with np.errstate(all="ignore"):
+            square = np.square(array).mean(dtype=np.float64)
+            return cls(float(array.mean(dtype=np.float64)), math.sqrt(square), float(array.max()))
+
+
+@dataclass(eq=False)
+class Recording:
+    """Every call of one reference pass."""
+
+    root: Node
+    calls: list[Call] = field(default_factory=list)
+    values: list[Value] = field(default_factory=list)
+    result: Any = None
+    """The model's result as nested dicts and tuples of `Value`, `Opaque` and plain values."""
+    moments: list[tuple[int, Moments]] = field(default_factory=list)
+    """In a close-up, the size and moments of every operator's result."""

@@ -1,0 +1,1 @@
+"""Show and store results. Nothing here needs a framework."""

@@ -1,0 +1,119 @@
+"""Results as text for a terminal."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+from parity.result import Bound, Culprit, Measurement, Result
+
+_MOST_CULPRITS = 12
+_MOST_LISTED = 6
+
+
+def describe(result: Result) -> str:
+    """The verdict, then each culprit and problem."""
+    layers = _count(len(result.layers), "layer")
+    if result.passed:
+        lines = [f"PASSED {result.name}: {layers} agree"]
+    elif result.culprits:
+        lines = [f"FAILED {result.name}: {_count(len(result.culprits), 'culprit')} in {layers}"]
+    else:
+        lines = [f"FAILED {result.name}: {_count(len(result.problems), 'problem')}, {layers}"]
+    for culprit in result.culprits[:_MOST_CULPRITS]:
+        lines += _culprit(culprit)
+    if rest := result.culprits[_MOST_CULPRITS:]:
+        lines.append(f"  and {len(rest)} more: {_some(_path(culprit.path) for culprit in rest)}")
+    told = "\n".join(culprit.explanation for culprit in result.culprits)
+    problems = [problem.message for problem in result.problems if problem.message not in told]
+    lines += [f"  {line}" for message in problems[:_MOST_LISTED] for line in message.splitlines()]
+    if len(problems) > _MOST_LISTED:
+        lines.append(f"  and {_count(len(problems) - _MOST_LISTED, 'more problem')}")
+    if any(problem.kind in ("weight", "structure") for problem in result.problems):
+        lines.append("  If the port leaves that out on purpose, name it in parity.Excuses.")
+    for side in ("port", "reference"):
+        if paths := [_path(layer.path) for layer in result.unpaired if layer.side == side]:
+            lines.append(f"  Not compared, {len(paths)} in the {side}: {_some(paths)}")
+    lines += [f"  {note}" for note in result.notes]
+    return "\n".join(lines)
+
+
+def summary_table(results: Sequence[Result], not_run: Iterable[str] = ()) -> list[str]:
+    """One row for each result, the failed ones first, and what they ran on."""
+    rows = [("port", "verdict", "layers", "unpaired", "own", "accumulated", "time", "culprits")]
+    rows += [(name, "NOT RUN", "-", "-", "-", "-", "-", "-") for name in not_run]
+    for result in sorted(results, key=lambda result: (result.passed, result.name)):
+        rows.append(
+            (
+                result.name,
+                "agrees" if result.passed else "DIVERGES",
+                str(len(result.layers)),
+                str(len(result.unpaired)),
+                _largest(layer.own for layer in result.layers),
+                _largest(
+                    [layer.accumulated for layer in result.layers]
+                    + [output.measurement for output in result.outputs]
+                ),
+                f"{result.seconds:.1f}s",
+                _some((_path(culprit.path) for culprit in result.culprits), 2) or "-",
+            )
+        )
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    return lines + list(dict.fromkeys(map(_environment, results)))
+
+
+def _culprit(culprit: Culprit) -> Iterator[str]:
+    parts = [_path(culprit.path)]
+    if culprit.error is not None:
+        kind = "max-abs error" if culprit.limit.absolute else "error"
+        parts.append(f"{kind} {culprit.error:.1e}, limit {_limit(culprit.limit)}")
+    if culprit.file:
+        parts.append(f"{_short(culprit.file)}:{culprit.line}")
+    yield f"  {'   '.join(parts)}"
+    yield from (f"    {line}" for line in culprit.explanation.splitlines())
+    last = []
+    if culprit.reference_path:
+        last.append(f"In the reference: {culprit.reference_path}.")
+    if culprit.different_behaviour:
+        last.append("This is different behaviour, not rounding.")
+    if culprit.passing_limit is not None:
+        last.append(f"A limit of {culprit.passing_limit:.1e} would have passed.")
+    if last:
+        yield f"    {' '.join(last)}"
+
+
+def _environment(result: Result) -> str:
+    ran = result.environment
+    return (
+        f"MindSpore {ran.versions['mindspore']} on {ran.device}, {ran.dtype}, {ran.mode}; "
+        f"torch {ran.versions['torch']} on {ran.reference_device}, {ran.reference_dtype}"
+    )
+
+
+def _limit(bound: Bound) -> str:
+    short = f"{bound.value:.0e}"
+    return short if float(short) == bound.value else f"{bound.value:.2e}"
+
+
+def _largest(measurements: Iterable[Measurement | None]) -> str:
+    errors = [found.error for found in measurements if found]
+    return f"{max(errors):.1e}" if errors else "-"
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def _some(names: Iterable[str], most: int = 4) -> str:
+    names = list(names)
+    return ", ".join(names[:most] + ["..."] * (len(names) > most))
+
+
+def _path(path: str) -> str:
+    return path or "(top level)"
+
+
+def _short(file: str) -> str:
+    path = Path(file)
+    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)

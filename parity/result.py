@@ -1,0 +1,183 @@
+"""The outcome of a comparison. These records are what JSON results store."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from os import PathLike
+from typing import Literal
+
+DIFFERENT_BEHAVIOUR = 1e-1
+"""From this relative error on, the two sides compute different things; it is not rounding."""
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """One port tensor against the reference's, over the positions that the mask leaves visible.
+
+    Shapes and indices are the reference's. A row is one vector along its last axis.
+    """
+
+    error: float
+    """The largest of the relative max-abs, worst-row, mean and variance errors."""
+    max_abs: float
+    max_abs_at: tuple[int, ...]
+    scale: float
+    """The reference's largest magnitude."""
+    row_error: float
+    row_at: tuple[int, ...]
+    cosine: float
+    reference_mean: float
+    port_mean: float
+    reference_variance: float
+    port_variance: float
+    reference_sample: list[list[float]]
+    """The first 4 channels of the first 10 positions."""
+    port_sample: list[list[float]]
+    shape: tuple[int, ...]
+    non_finite: int = 0
+    """How many elements are NaN or infinite on one side and not the same on the other."""
+    hidden_error: float = 0.0
+    """The worst hidden row's error. It is not judged."""
+
+    @property
+    def different_behaviour(self) -> bool:
+        return self.error >= DIFFERENT_BEHAVIOUR
+
+
+@dataclass(frozen=True)
+class Bound:
+    """A limit as it applies to one layer."""
+
+    value: float
+    absolute: bool = False
+    reason: str = ""
+
+    def judged(self, measurement: Measurement) -> float:
+        """The figure that this bound is compared with."""
+        return measurement.max_abs if self.absolute else measurement.error
+
+    def admits(self, measurement: Measurement) -> bool:
+        return self.judged(measurement) <= self.value
+
+
+@dataclass(frozen=True)
+class Layer:
+    """One call of one port cell, compared with the reference."""
+
+    path: str
+    call: int
+    type: str
+    reference_paths: tuple[str, ...]
+    """Several for a fused cell."""
+    status: Literal["agrees", "culprit", "affected"]
+    """``affected``: its own code is right, and its accumulated error is over the limit."""
+    different_behaviour: bool
+    own: Measurement | None
+    """None where the shapes differ."""
+    own_limit: Bound
+    accumulated: Measurement | None
+    """None where the free run gave nothing of a comparable shape."""
+    accumulated_limit: Bound
+
+    @property
+    def reference_path(self) -> str:
+        return self.reference_paths[0]
+
+    @property
+    def passed(self) -> bool:
+        return self.status == "agrees"
+
+
+@dataclass(frozen=True)
+class Culprit:
+    """A port cell whose own code or weights are wrong."""
+
+    path: str
+    reference_path: str | None
+    cause: str
+    explanation: str
+    file: str | None
+    line: int | None
+    error: float | None
+    """None where no numbers could be compared, as for a weight that this input does not reach."""
+    limit: Bound
+    passing_limit: float | None
+    """A limit that would have passed, if any would."""
+    different_behaviour: bool
+
+
+@dataclass(frozen=True)
+class Unpaired:
+    """A layer that was not compared."""
+
+    side: Literal["port", "reference"]
+    path: str
+    type: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Problem:
+    """A reason to fail that no single cell answers for."""
+
+    kind: Literal["structure", "weight", "accumulated", "empty", "exception", "unstable"]
+    message: str
+
+
+@dataclass(frozen=True)
+class Output:
+    """One of the model's final outputs in the free run."""
+
+    name: str
+    measurement: Measurement
+    limit: Bound
+
+    @property
+    def passed(self) -> bool:
+        return self.limit.admits(self.measurement)
+
+
+@dataclass(frozen=True)
+class Environment:
+    """What really ran."""
+
+    device: str
+    dtype: str
+    mode: str
+    reference_device: str
+    reference_dtype: str
+    versions: dict[str, str]
+
+
+@dataclass(frozen=True, repr=False)
+class Result:
+    name: str
+    environment: Environment
+    culprits: list[Culprit]
+    layers: list[Layer]
+    outputs: list[Output]
+    unpaired: list[Unpaired]
+    problems: list[Problem]
+    notes: list[str] = field(default_factory=list)
+    seconds: float = 0.0
+
+    @property
+    def passed(self) -> bool:
+        return not self.culprits and not self.problems
+
+    def __bool__(self) -> bool:
+        return self.passed
+
+    def __str__(self) -> str:
+        from parity.report.text import describe
+
+        return describe(self)
+
+    def __repr__(self) -> str:
+        return f"<Result {str(self).splitlines()[0]}>"
+
+    def save_json(self, path: str | PathLike[str]) -> None:
+        """Write the result atomically. `parity.load_results` reads it back."""
+        from parity.report.storage import save_results
+
+        save_results(path, [self])

@@ -1,0 +1,1 @@
+"""Run the port against a recording: isolated, and freely."""

@@ -1,0 +1,256 @@
+"""Recognise each tensor of an isolated pass, measure it, and choose what takes its place."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from parity.capture.masks import is_mask
+from parity.capture.probes import identical, signature
+from parity.judging.measure import exact, holds_masked_scores, measure
+from parity.pairing.channels import broadcast
+from parity.pairing.layouts import Layout, View
+from parity.pairing.search import Match
+from parity.records import Array, Moments, Shape, Value
+from parity.result import DIFFERENT_BEHAVIOUR, Measurement
+from parity.runs.bench import Bench
+from parity.runs.trace import Frame, Item, Mismatch, Side, Site, Trace
+from parity.trees import Slot
+
+_PROBED = 30
+"""A few probed elements may be this many times further off than the whole tensor."""
+_TRIES = 3
+
+
+@dataclass
+class Sighting:
+    """A site while its tensor is still at hand."""
+
+    site: Site
+    tensor: Any
+    array: Array
+    replacement: Array | None = None
+
+    @property
+    def item(self) -> Item:
+        return self.site.item
+
+
+class Checker:
+    def __init__(self, bench: Bench, trace: Trace) -> None:
+        self._bench = bench
+        self._search = bench.search
+        self._trace = trace
+        self._noise = bench.limits.noise
+        self._items: dict[tuple[Shape, bytes], Item] = {}
+        self._usual: dict[tuple[Shape, Shape], Layout] = {}
+        self.time = 0
+        """The place in the recording that the port has reached."""
+
+    def see(self, frame: Frame, side: Side, slot: Slot, tensor: Any, array: Array) -> Sighting:
+        """Log a tensor, as the item that it was before or as a new one."""
+        sites = self._trace.sites
+        key = (array.shape, signature(array))
+        item, replacement = self._items.get(key), None
+        if item and item.view and item.mask is None:
+            aligned = item.view.align(array)
+            if not identical(np.asarray(aligned, order="C"), item.view.value.load()):
+                again = measure(aligned, item.view.value)
+                if again.error <= max(self._noise, item.own.error if item.own else 0):
+                    replacement = self._replacement(item, array, item.view, again)
+                else:
+                    item = None
+        elif item and item.checksum != _checksum(array):
+            item = None
+        if item is None:
+            maker = frame if side == "output" else frame.parent
+            mask = self._bench.padding.read(array) if is_mask(array) else None
+            item = Item(maker, len(sites), array.shape, array.dtype.kind in "fc", mask)
+            self._items[key] = item
+            if maker:
+                maker.made.append(item)
+        sites.append(Site(frame, side, slot, len(sites), item))
+        return Sighting(sites[-1], tensor, array, replacement)
+
+    def finish(self, seen: Sighting) -> None:
+        """Note what will be needed of a tensor that goes on unrecognised."""
+        item = seen.item
+        if item.born == seen.site.index and (item.view is None or item.mask):
+            item.checksum = _checksum(seen.array)
+            if item.is_data and self._bench.recording.moments:
+                item.rearranged = self._search.holds_same_numbers(Moments.of(seen.array))
+
+    def replaced(self, seen: Sighting, array: Array) -> None:
+        """From now on this array stands for the sighting's item."""
+        item = seen.item
+        if failure := seen.site.failure:
+            item = Item(item.maker, item.born, array.shape, item.floating, replaces=item)
+            item.view = failure.expected
+            item.own = failure.measurement and exact(failure.measurement)
+        self._items[array.shape, signature(array)] = item
+
+    def recognise(self, seen: Sighting) -> None:
+        """Look for the tensor among the reference's. Not finding it is no failure."""
+        if seen.item.is_data and seen.item.born == seen.site.index and not seen.site.view:
+            if not seen.site.left and (found := self._find(seen)):
+                self._settle(seen, *found, certain=True)
+
+    def fits(self, seen: Sighting, values: Iterable[Value]) -> bool:
+        matches = self._search.views(seen.array, values)
+        return any(distance <= _PROBED * self._noise for distance, _ in matches)
+
+    def expect(self, seen: Sighting, values: Iterable[Value], certain: bool = False) -> None:
+        """The tensor must be one of these values: the plain form first, then rearranged ones."""
+        site, item = seen.site, seen.item
+        tried: list[Value] = []
+        groups: list[list[Match]] = []
+        for value in values:
+            tried.append(value)
+            held = item.view and item.view.value
+            if held and held.content == value.content and not held.parts and not value.parts:
+                site.anchored = True
+                return
+            hidden = self._bench.padding.hidden(item.shape, item.floating)
+            matches = self._search.views(seen.array, [value, *broadcast(value, item.shape, hidden)])
+            if found := self._confirm(seen, matches):
+                return self._settle(seen, *found, certain=True, anchored=True)
+            groups.append(matches)
+        if not tried:
+            return
+        other = self._find(seen) if item.is_data and not item.view else None
+        known = item.view or (other and other[0])
+        onward = site.side == "output" and not certain
+        if onward and known and known.value.time > tried[0].time:
+            return self._settle(seen, *other, certain=True) if other else None
+        matches = [match for group in (*groups[1:], groups[0]) for match in group]
+        if not matches:
+            return self._misshapen(seen, tried[0], certain)
+        distance, view = min(matches, key=lambda match: match[0])
+        if distance >= DIFFERENT_BEHAVIOUR:  # nearness says nothing: go by custom
+            first = matches[0][1]
+            usual = self._usual.get((item.shape, first.value.shape), first.layout)
+            view = View(first.value, usual)
+        if onward:  # the cell may also do the next step, such as the activation
+            view = self.nearest_after(seen, tried[0].time, distance / 10) or view
+        found = view, measure(view.align(seen.array), view.value)
+        self._settle(seen, *found, certain, anchored=True, is_other_value=bool(known))
+
+    def expect_exactly(self, seen: Sighting, value: Value) -> None:
+        """The tensor is a final output: no other layout or value will do."""
+        view = View.plain(value)
+        held = seen.site.view
+        if seen.array.shape != value.shape:
+            self._fail(seen, Mismatch(view, None, certain=True))
+        elif held and held == view:
+            seen.site.anchored = not seen.site.failure
+        elif not seen.site.failure:
+            found = measure(seen.array, value)
+            self._settle(seen, view, found, True, anchored=True, is_other_value=bool(held))
+
+    def suspect(self, seen: Sighting, values: Iterable[Value]) -> None:
+        """The tensor need not be one of these values, but if it nearly is, it should be."""
+        matches = self._search.views(seen.array, values)
+        if near := [view.value for distance, view in matches if distance < DIFFERENT_BEHAVIOUR]:
+            self.expect(seen, near[:1])
+
+    def nearest_after(self, seen: Sighting, time: int, within: float) -> View | None:
+        """The nearest of the values from after that time which the port has yet to show."""
+        matches = self._search.nearby(seen.array, self.time, min(within, DIFFERENT_BEHAVIOUR))
+        for _, view in matches:
+            if view.value.time > time and view.value.content not in self._trace.reproduced:
+                return view
+        return None
+
+    def _find(self, seen: Sighting) -> tuple[View, Measurement] | None:
+        return self._confirm(
+            seen, self._search.nearby(seen.array, self.time, _PROBED * self._noise)
+        )
+
+    def _confirm(self, seen: Sighting, matches: list[Match]) -> tuple[View, Measurement] | None:
+        close = [match for match in matches if match[0] <= _PROBED * self._noise]
+        for _, view in sorted(close, key=lambda match: match[0])[:_TRIES]:
+            found = measure(view.align(seen.array), view.value)
+            if found.error <= self._noise:
+                return view, found
+        return None
+
+    def _misshapen(self, seen: Sighting, value: Value, certain: bool) -> None:
+        site = seen.site
+        site.misshapen = True
+        alike = len(value.shape) == seen.array.ndim and site.key not in self._trace.plan.leave
+        if certain or (self._trace.plan.reshape and alike):
+            self._fail(seen, Mismatch(View.plain(value), None, certain))
+
+    def _settle(
+        self,
+        seen: Sighting,
+        view: View,
+        found: Measurement,
+        certain: bool,
+        anchored: bool = False,
+        is_other_value: bool = False,
+    ) -> None:
+        site, item = seen.site, seen.item
+        if self._bench.limits.own(item.maker and item.maker.node).admits(found):
+            site.anchored = anchored
+            self._usual[item.shape, view.value.shape] = view.layout
+            self._trace.reproduce(view.value)
+            self.time = max(self.time, view.value.time)
+            if item.view is None:
+                item.view, item.own = view, found
+            seen.replacement = self._replacement(item, seen.array, item.view, found)
+        elif site.key in self._trace.plan.leave and not certain:
+            site.left = True
+        else:
+            confined = self._padded_samples_only(view.align(seen.array), view.value)
+            self._fail(seen, Mismatch(view, found, certain, is_other_value, confined))
+
+    def _fail(self, seen: Sighting, mismatch: Mismatch) -> None:
+        view = mismatch.expected
+        seen.site.failure = mismatch
+        seen.site.anchored = False
+        seen.replacement = view.restore(view.value.load())
+        self._trace.reproduce(view.value)
+        self.time = max(self.time, view.value.time)
+
+    def _replacement(
+        self, item: Item, array: Array, view: View, found: Measurement
+    ) -> Array | None:
+        """The reference's numbers in place of ones that agree with them, if any differ."""
+        value = view.value
+        if not item.is_data or not (found.max_abs or found.hidden_error):
+            return None
+        if holds_masked_scores(value):
+            return None
+        wanted = value.load()
+        if value.hidden is not None and found.hidden_error > self._noise:
+            # The port may count on what it put at hidden positions, such as zeros.
+            aligned = view.align(array)
+            finite = np.isfinite(aligned)
+            item.hides_non_finite |= bool((~finite & np.isfinite(wanted)).any())
+            wanted = np.where(value.hidden & finite, aligned, wanted)
+        return view.restore(wanted)
+
+    def _padded_samples_only(self, aligned: Array, value: Value) -> bool:
+        """Whether every sample without padding agrees. True where there is no such sample."""
+        hidden = value.hidden
+        if hidden is None or not value.floating:
+            return False
+        spanned = [axis for axis, length in enumerate(hidden.shape) if length > 1]
+        masks = self._bench.padding.masks
+        lengths = {length for _, length in masks}
+        axis = next((a for a in reversed(spanned) if hidden.shape[a] in lengths), None)
+        if axis is None:
+            return False
+        whole = np.broadcast_to(~hidden.any(axis, keepdims=True), value.shape)
+        reference = value.load()[whole]
+        gap = np.abs(aligned[whole] - reference).max(initial=0)
+        return bool(gap <= 10 * self._noise * np.abs(reference).max(initial=0))
+
+
+def _checksum(array: Array) -> bytes:
+    word = np.uint32 if array.nbytes % 4 == 0 else np.uint8
+    return bytes(array.reshape(-1).view(word).sum(dtype=np.uint32).tobytes())

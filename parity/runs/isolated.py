@@ -1,0 +1,206 @@
+"""The isolated pass: measure what enters and leaves each cell, then put the reference's there."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import Any
+
+import numpy as np
+
+from parity import trees
+from parity.errors import ModelError
+from parity.frameworks.adapter import Arguments
+from parity.pairing.anchors import Anchor, Pairer
+from parity.pairing.outputs import align
+from parity.records import Call, Node, Value, data
+from parity.result import DIFFERENT_BEHAVIOUR
+from parity.runs.bench import Bench
+from parity.runs.checker import Checker, Sighting
+from parity.runs.trace import Frame, Plan, Side, Trace
+
+
+def run_isolated(bench: Bench, plan: Plan) -> Trace:
+    observer = _Isolation(bench, Trace(plan))
+    try:
+        bench.port.run(bench.feed.for_model(bench.port), observer)
+    except ModelError as error:
+        observer.trace.error = error
+    return observer.trace
+
+
+class _Isolation:
+    def __init__(self, bench: Bench, trace: Trace) -> None:
+        self.trace = trace
+        self._bench = bench
+        self._port = bench.port
+        self._anchors = bench.anchors
+        self._pairer = Pairer(bench.anchors, trace.plan.pins)
+        self._checker = Checker(bench, trace)
+        self._open: list[Frame] = []
+        self._numbers = Counter[Node]()
+
+    def enter(self, node: Node, arguments: Arguments) -> Arguments:
+        parent = self._open[-1] if self._open else None
+        place = self._port.call_site()
+        frame = Frame(node, self._numbers[node], parent, place, len(self.trace.sites))
+        self._numbers[node] += 1
+        self.trace.frames.append(frame)
+        if parent:
+            parent.children.append(frame)
+        self._open.append(frame)
+        sightings = self._see(frame, "input", arguments)
+        for seen in sightings:
+            self._checker.recognise(seen)
+        principal = _principal(sightings)
+        frame.anchor = self._pair(frame, principal[0] if principal else None)
+        if frame.anchor:
+            self._take(frame, frame.anchor)
+            if frame.anchor.binding:
+                self._expect_inputs(frame.anchor, principal)
+        return dict(self._replace(arguments, sightings))
+
+    def leave(self, node: Node, result: Any) -> Any:
+        frame = self._open.pop()
+        sightings = self._see(frame, "output", result)
+        if frame.anchor and frame.anchor.binding:
+            frame.counterparts = frame.anchor.calls
+        elif frame.span:
+            frame.counterparts = self._anchors.by_span.get(frame.span, [])
+        else:
+            frame.counterparts = self._taking_same_input(frame)
+        if frame.parent is None:
+            self._expect_final(sightings, result)
+        else:
+            self._expect_outputs(frame, [seen for seen in sightings if seen.item.floating])
+        frame.end = len(self.trace.sites)
+        return self._replace(result, sightings)
+
+    def abandon(self) -> None:
+        self._open.pop().end = len(self.trace.sites)
+
+    def _see(self, frame: Frame, side: Side, tree: Any) -> list[Sighting]:
+        sightings = [
+            self._checker.see(frame, side, slot, tensor, array)
+            for slot, tensor in trees.leaves(tree, self._port.tensor_type)
+            if (array := np.asarray(self._port.to_numpy(tensor), order="C")).size
+        ]
+        sites = frame.inputs if side == "input" else frame.outputs
+        sites += [seen.site for seen in sightings]
+        return sightings
+
+    def _pair(self, frame: Frame, first: Sighting | None) -> Anchor | None:
+        def fits(call: Call) -> bool:
+            return first is not None and self._checker.fits(first, call.inputs.values())
+
+        given = first and first.site.view
+        time = self._checker.time
+        return self._pairer.pair(frame.node, frame.number, given and given.value, fits, time)
+
+    def _take(self, frame: Frame, anchor: Anchor) -> None:
+        """Move on to the anchor's place in the recording, and count it to the enclosing calls."""
+        self._checker.time = anchor.calls[0].start
+        rank = self._anchors.rank
+        if ranks := [rank[call.module] for call in anchor.calls if call.module in rank]:
+            for outer in frame.lineage():
+                first, last = outer.span or (ranks[0], ranks[0])
+                outer.span = (min(first, *ranks), max(last, *ranks))
+
+    def _expect_inputs(self, anchor: Anchor, sightings: list[Sighting]) -> None:
+        everything = list(anchor.calls[0].inputs.values())
+        values = data(everything) or everything
+        if len(sightings) == 1 and len({value.content for value in values}) == 1:
+            values = values[:1]
+        if len(values) == len(sightings):
+            for seen, value in zip(sightings, values, strict=True):
+                if seen.item.floating == value.floating and not seen.site.failure:
+                    self._checker.expect(seen, anchor.inputs(value))
+
+    def _expect_outputs(self, frame: Frame, sightings: list[Sighting]) -> None:
+        checker, anchor = self._checker, frame.anchor
+        results = [value for call in frame.counterparts for value in data(call.outputs.values())]
+        if anchor and anchor.binding:
+            checker.time = anchor.calls[-1].end
+            shown = any(value.content in self.trace.reproduced for value in results)
+            if anchor.pinned or not (frame.children and shown):
+                paired = len(sightings) == len(data(anchor.calls[-1].outputs.values()))
+                for position, seen in enumerate(sightings if paired else sightings[:1]):
+                    checker.expect(seen, anchor.outputs(position), certain=anchor.pinned)
+        for seen in sightings:
+            checker.recognise(seen)
+        unknown = [
+            seen
+            for seen in sightings
+            if seen.item.is_data and not (seen.site.view or seen.site.left or seen.site.misshapen)
+        ]
+        for seen in unknown:
+            if frame.span or frame.children:
+                checker.suspect(seen, results)
+            elif seen.item.maker is frame:
+                self._expect_of_leaf(frame, seen, results)
+
+    def _expect_of_leaf(self, frame: Frame, seen: Sighting, results: list[Value]) -> None:
+        """A cell without weights is bound by the module that had the same input."""
+        checker = self._checker
+        given = [site.view.value for site in frame.inputs if site.view]
+        fresh = [value for value in results if value.content not in self.trace.reproduced]
+        if fresh and len(frame.outputs) > 1:
+            checker.suspect(seen, fresh)
+        elif fresh:
+            fitting = [value for value in fresh if value.size == seen.array.size]
+            checker.expect(seen, (fitting or fresh)[:1])
+        elif self._bench.recording.moments and given and _all_known(frame):
+            time = max(value.time for value in given)
+            if view := checker.nearest_after(seen, time, DIFFERENT_BEHAVIOUR):
+                checker.expect(seen, [view.value])
+
+    def _taking_same_input(self, frame: Frame) -> list[Call]:
+        given = {
+            site.view.value.content for site in frame.inputs if site.view and site.item.is_data
+        }
+        if not given or not _all_known(frame):
+            return []
+        return [
+            call
+            for call in self._anchors.consumers.get(next(iter(given)), ())
+            if call not in self._anchors.spans
+            and {value.content for value in data(call.inputs.values())} == given
+        ]
+
+    def _expect_final(self, sightings: list[Sighting], result: Any) -> None:
+        by_slot = {seen.site.slot: seen for seen in sightings}
+        for pair in align(self._bench.recording.result, result, self._port.tensor_type).pairs:
+            if pair.slot in by_slot:
+                self._checker.expect_exactly(by_slot[pair.slot], pair.value)
+
+    def _replace(self, tree: Any, sightings: list[Sighting]) -> Any:
+        """Put each replacement in its tensor's place.
+
+        An input is changed for its caller too, who may go on to use it as a residual, unless it is
+        a right tensor given to the wrong cell.
+        """
+        port = self._port
+        swapped: dict[trees.Slot, Any] = {}
+        for seen in sightings:
+            self._checker.finish(seen)
+        for seen in sightings:
+            if seen.replacement is None:
+                continue
+            site = seen.site
+            dtype = port.dtype_of(seen.tensor)
+            new = port.from_numpy(seen.replacement, dtype)
+            kept_whole = dtype == seen.replacement.dtype.name
+            self._checker.replaced(seen, seen.replacement if kept_whole else port.to_numpy(new))
+            useful = site.failure and (site.item.view or not site.item.maker)
+            shared = site.side == "input" and (self.trace.plan.overwrite or not useful)
+            if not (shared and port.rebind(seen.tensor, new)):
+                swapped[site.slot] = new
+        return trees.rebuild(tree, lambda slot, leaf: swapped.get(slot, leaf)) if swapped else tree
+
+
+def _principal(sightings: list[Sighting]) -> list[Sighting]:
+    """The inputs that carry activations or, for a cell that takes none, its indices."""
+    return [seen for seen in sightings if seen.item.is_data] or sightings
+
+
+def _all_known(frame: Frame) -> bool:
+    return all(site.view for site in frame.inputs if site.item.is_data)

@@ -1,0 +1,157 @@
+"""What an isolated pass saw: the port's calls, the tensors between them, and which were wrong."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Literal
+
+from parity.capture.masks import MaskKind
+from parity.errors import ModelError
+from parity.pairing.anchors import Anchor, Pins
+from parity.pairing.layouts import View
+from parity.records import Call, Node, Shape, Value
+from parity.result import Measurement
+from parity.trees import Slot
+
+Side = Literal["input", "output"]
+SiteKey = tuple[Node, int, Side, Slot]
+"""Names a site in every pass alike."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How a pass treats the tensors that it finds wrong. By default it replaces them."""
+
+    pins: Pins = field(default_factory=dict)
+    leave: frozenset[SiteKey] = frozenset()
+    """Sites where the two models only draw a layer's boundary differently."""
+    overwrite: bool = False
+    """Also correct the caller's own variable when it passes a right tensor to the wrong place."""
+    reshape: bool = False
+    """Also replace tensors of the wrong shape."""
+
+
+@dataclass(eq=False)
+class Item:
+    """One tensor of the port, followed by its content from cell to cell."""
+
+    maker: Frame | None
+    """The call whose own code computed it; None for the model's inputs."""
+    born: int
+    """The index of the site where it first appeared."""
+    shape: Shape
+    floating: bool
+    mask: MaskKind | None = None
+    view: View | None = None
+    """The reference's value that it is, once recognised."""
+    own: Measurement | None = None
+    rearranged: bool = False
+    """Not recognised, but the reference computed the same numbers in some other arrangement."""
+    hides_non_finite: bool = False
+    replaces: Item | None = None
+    """The wrong tensor in whose place it was put."""
+    checksum: bytes = b""
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def is_data(self) -> bool:
+        return self.floating and self.mask is None
+
+    @property
+    def explained(self) -> bool:
+        return self.view is not None or self.rearranged
+
+
+@dataclass(eq=False)
+class Mismatch:
+    """A tensor that is not what the reference had at this place."""
+
+    expected: View
+    measurement: Measurement | None
+    """None if the shapes differ."""
+    certain: bool = False
+    """No other placing of a layer's boundary could account for it."""
+    is_other_value: bool = False
+    """The tensor is one that the reference has elsewhere."""
+    padded_samples_only: bool = False
+
+
+@dataclass(eq=False)
+class Site:
+    """A tensor passing into or out of a call."""
+
+    frame: Frame
+    side: Side
+    slot: Slot
+    index: int
+    item: Item
+    anchored: bool = False
+    """It had to be a certain value, and was."""
+    failure: Mismatch | None = None
+    left: bool = False
+    """It was not the expected value, and was let through."""
+    misshapen: bool = False
+    """It could not be laid over the expected value."""
+
+    @property
+    def key(self) -> SiteKey:
+        return (self.frame.node, self.frame.number, self.side, self.slot)
+
+    @property
+    def supplier(self) -> Frame:
+        """The call whose code handed the tensor over."""
+        return self.frame if self.side == "output" else self.frame.parent or self.frame
+
+    @property
+    def view(self) -> View | None:
+        return self.failure.expected if self.failure else self.item.view
+
+
+@dataclass(eq=False)
+class Frame:
+    """One call of a port cell."""
+
+    node: Node
+    number: int
+    parent: Frame | None
+    called_at: tuple[str, int] | None
+    start: int
+    """The index of its first site."""
+    end: int = 0
+    children: list[Frame] = field(default_factory=list)
+    inputs: list[Site] = field(default_factory=list)
+    outputs: list[Site] = field(default_factory=list)
+    made: list[Item] = field(default_factory=list)
+    anchor: Anchor | None = None
+    span: tuple[int, int] | None = None
+    counterparts: list[Call] = field(default_factory=list)
+    """The reference's calls that use the same weights, or else take the same input."""
+
+    def lineage(self) -> Iterator[Frame]:
+        """This call, then the calls around it."""
+        frame: Frame | None = self
+        while frame:
+            yield frame
+            frame = frame.parent
+
+
+@dataclass
+class Trace:
+    plan: Plan
+    frames: list[Frame] = field(default_factory=list)
+    sites: list[Site] = field(default_factory=list)
+    reproduced: set[int] = field(default_factory=set)
+    """The contents of the reference's values that were compared."""
+    error: ModelError | None = None
+
+    @property
+    def failures(self) -> list[Site]:
+        return [site for site in self.sites if site.failure]
+
+    def reproduce(self, value: Value) -> None:
+        self.reproduced.update(part.content for part in value.parts or (value,))

@@ -1,0 +1,186 @@
+"""Test a failing pass's findings by running the port again under other treatments.
+
+A mismatch has three innocent explanations: the two models draw a layer's boundary differently, it
+echoes an earlier fault, or two cells were paired crosswise. Each trial below rules out one. A port
+that agrees everywhere needs none of them.
+"""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections.abc import Callable, Collection
+from dataclasses import replace
+
+from parity.capture.recorder import CloseUp
+from parity.pairing.siblings import crossed_siblings
+from parity.records import Node, Recording
+from parity.runs.bench import Bench
+from parity.runs.isolated import run_isolated
+from parity.runs.trace import Plan, Site, SiteKey, Trace
+
+_GROSS = 1e-2
+_ROUNDS = 4
+_CLOSE_UP_CALLS = 40
+_CLOSE_UP_BYTES = 64 << 20
+
+
+def isolate(
+    bench: Bench, plan: Plan, excused: Collection[Node], record: Callable[[CloseUp], Recording]
+) -> Trace:
+    """The isolated pass whose failures are all real. ``excused`` cells may lack a weight."""
+    trace = _drop_boundaries(bench, run_isolated(bench, plan), excused)
+    if not trace.failures and not trace.error:
+        return trace
+    for trial in (
+        lambda: _replace_shapes(bench, trace),
+        lambda: _look_closer(bench, trace, record),
+    ):
+        if (better := trial()) is not trace:
+            trace = _drop_boundaries(bench, better, excused)
+    return _drop_echoes(bench, _uncross(bench, trace))
+
+
+def _drop_boundaries(bench: Bench, trace: Trace, excused: Collection[Node]) -> Trace:
+    """Let mismatches through, and keep doing so where the port is then right again.
+
+    A real fault let through here is not lost: it fails at the next anchor, and is traced back.
+    """
+    for _ in range(_ROUNDS):
+        failures = trace.failures
+        doubtful = {
+            site.key: site
+            for site in failures
+            if site.failure
+            and not site.failure.certain
+            and (
+                site is not failures[-1] or trace.error or _is_gross(site) or _lacks(site, excused)
+            )
+        }
+        if not doubtful:
+            break
+        trial = run_isolated(bench, replace(trace.plan, leave=trace.plan.leave | set(doubtful)))
+        failed = {site.key for site in failures}
+        harmless = {
+            site.key
+            for site in trial.sites
+            if site.key in doubtful
+            and (site.left or site.misshapen)
+            and _heals(doubtful[site.key], site, trial, failed, bool(trace.error), excused)
+        }
+        if not harmless:
+            break
+        # The same layer of another block has the same boundary, whatever else is wrong there.
+        patterns = set(map(_pattern, harmless))
+        harmless |= {key for key, site in doubtful.items() if _pattern(key) in patterns}
+        plan = replace(trace.plan, leave=trace.plan.leave | harmless)
+        used = {site.key for site in trial.sites if site.left or site.misshapen} & set(doubtful)
+        trace = replace(trial, plan=plan) if used <= harmless else run_isolated(bench, plan)
+    return trace
+
+
+def _heals(
+    before: Site,
+    site: Site,
+    trial: Trace,
+    failed: Collection[SiteKey],
+    raised: bool,
+    excused: Collection[Node],
+) -> bool:
+    """Whether the port was better off with its own tensor than with the reference's."""
+    agreed = False
+    for later in map(trial.sites.__getitem__, range(site.index + 1, len(trial.sites))):
+        if later.failure and not (agreed and later.key in failed):
+            return False
+        if later.key in failed and (later.anchored or later.item.view):
+            if not later.left and not later.failure:
+                return True
+        if agreed and (later.left or later.failure):
+            break
+        agreed |= later.anchored
+    else:
+        if trial.error:
+            return False
+        if raised:
+            return True
+    # Neither did any harm. A weighted cell still answers for its result, seen or not.
+    answers = site.side == "output" and site.frame.anchor is not None
+    is_other_value = before.failure is not None and before.failure.is_other_value
+    return _lacks(site, excused) or (_is_gross(before) and (is_other_value or not answers))
+
+
+def _is_gross(site: Site) -> bool:
+    found = site.failure and site.failure.measurement
+    return found is None or (found.error >= _GROSS and not found.non_finite)
+
+
+def _lacks(site: Site, excused: Collection[Node]) -> bool:
+    anchor = site.frame.anchor
+    nodes = [site.frame.node, *(call.node for call in anchor.calls)] if anchor else []
+    return any(node in excused for node in nodes)
+
+
+def _pattern(key: SiteKey) -> tuple[object, ...]:
+    return (key[0].pattern, key[0].kind, *key[2:])
+
+
+def _replace_shapes(bench: Bench, trace: Trace) -> Trace:
+    """Other shapes are usually another way to write the layer. In a failing port they may not be."""
+    if not any(site.misshapen and not site.view for site in trace.sites):
+        return trace
+    trial = run_isolated(bench, replace(trace.plan, reshape=True))
+    reached = len(trial.frames) >= len(trace.frames) and (trace.error or not trial.error)
+    return trial if reached and trial.failures else trace
+
+
+def _look_closer(bench: Bench, trace: Trace, record: Callable[[CloseUp], Recording]) -> Trace:
+    """Record the reference's operators too, to check the tensors that no module's boundary shows."""
+    failures = [site.failure for site in trace.failures if site.failure]
+    unknown = {
+        site.item
+        for site in trace.sites
+        if site.item.is_data and not site.view and site.item.born == site.index
+    }
+    if not failures or not unknown:
+        return trace
+    calls: set[int] = set()
+    modules = [call for call in bench.recording.calls if not call.operator]
+    for failure in failures:
+        if maker := failure.expected.value.maker:
+            time = failure.expected.value.time
+            middle = bisect_left(modules, time, key=lambda call: call.start)
+            calls.update(range(middle - _CLOSE_UP_CALLS, middle + _CLOSE_UP_CALLS), [maker.index])
+            while maker := maker.parent:
+                calls.add(maker.index)
+    sizes = {item.size for item in unknown}
+    recorded = sum(4 * value.size for value in bench.recording.values)
+    bench.unload()
+    bench.load(record(CloseUp(calls, sizes, max(_CLOSE_UP_BYTES, recorded // 4))))
+    return run_isolated(bench, trace.plan)
+
+
+def _uncross(bench: Bench, trace: Trace) -> Trace:
+    """Cells that hold each other's weights pair crosswise, and their caller takes the blame."""
+    pins = crossed_siblings(trace, bench.anchors)
+    if not pins:
+        return trace
+    trial = run_isolated(bench, replace(trace.plan, pins={**pins, **trace.plan.pins}))
+    others = [site for site in trial.failures if site.frame.node not in pins]
+    before = [site for site in trace.failures if site.frame.node not in pins]
+    return trial if len(others) < len(before) and not trial.error else trace
+
+
+def _drop_echoes(bench: Bench, trace: Trace) -> Trace:
+    """A caller that passed the wrong tensor, as after a lost residual, may go on using it."""
+    failures = trace.failures
+    if not any(site.side == "input" and site.item.view for site in failures[:-1]):
+        return trace
+    trial = run_isolated(bench, replace(trace.plan, overwrite=True))
+    if trial.error:
+        return trace
+    remaining = {site.key for site in trial.failures}
+    if remaining <= {site.key for site in failures}:
+        return trial
+    for site in failures:
+        if site.key not in remaining:
+            site.failure = None
+    return trace

@@ -1,0 +1,1 @@
+"""The pytest suites. Each runs on every declared port."""

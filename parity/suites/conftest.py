@@ -1,0 +1,48 @@
+"""Parametrises the suites over the declared ports."""
+
+from collections.abc import Callable
+
+import pytest
+
+from parity.errors import ParityError
+from parity.harness.cases import Case, Settings, cases_of
+from parity.harness.registry import find_ports
+from parity.plugin import OUTCOME, settings_of
+from parity.report.storage import to_plain
+from parity.result import Result
+
+
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    if "case" not in metafunc.fixturenames:
+        return
+    config = metafunc.config
+    try:
+        settings_of(config).use_devices()
+        ports = find_ports(
+            config.option.parity_port, config.getini("parity_ports"), config.rootpath
+        )
+        cases = cases_of(ports, config.option.parity_pretrained)
+    except ParityError as error:
+        raise pytest.Collector.CollectError(str(error)) from None
+    metafunc.parametrize("case", cases, ids=[case.name for case in cases])
+
+
+@pytest.fixture
+def check(
+    request: pytest.FixtureRequest, case: Case
+) -> Callable[[Callable[[Settings], Result]], None]:
+    """Runs a comparison, hands its result to the summary, and fails the test unless it passed."""
+
+    def run(comparison: Callable[[Settings], Result]) -> None:
+        outcome = request.node.stash[OUTCOME] = {"name": case.name, "error": "The test crashed."}
+        try:
+            result = comparison(settings_of(request.config))
+        except ParityError as error:
+            failure = outcome["error"] = str(error)
+        else:
+            outcome["result"] = to_plain(result)
+            failure = "" if result.passed else str(result)
+        if failure:
+            pytest.fail(failure, pytrace=False)
+
+    return run
