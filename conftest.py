@@ -4,8 +4,6 @@ import pytest
 
 from parity.plugin import add_options
 
-pytest_plugins = ["pytester"]
-
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     add_options(parser, prefix="")

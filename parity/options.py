@@ -8,7 +8,7 @@ OPTIONS: dict[str, dict[str, Any]] = {
     "device": {
         "metavar": "DEVICE",
         "default": "cpu",
-        "help": "where the port runs: cpu (default), gpu or ascend, with an optional index: ascend:1",
+        "help": "where the port runs: cpu (default), gpu or ascend, or with an index, ascend:1",
     },
     "reference-device": {
         "metavar": "DEVICE",

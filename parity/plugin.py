@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from parity.harness.cases import Settings
 
 OUTCOME = pytest.StashKey[dict[str, Any]]()
-"""Where a test leaves its case's name and result, as plain data that can cross to xdist's master."""
+"""Where a test leaves its case's name and result, as plain data that xdist can carry."""
 
 
 def add_options(parser: pytest.Parser, prefix: str = "parity-") -> None:

@@ -17,6 +17,8 @@ from parity.trees import Slot
 Array = NDArray[Any]
 Shape = tuple[int, ...]
 
+SAME_MOMENTS = 3e-6
+
 
 def pattern_of(path: str) -> str:
     """The path without its numbers: what the same layer of every block has in common."""
@@ -143,12 +145,28 @@ class Moments:
             square = np.square(array).mean(dtype=np.float64)
             return cls(float(array.mean(dtype=np.float64)), math.sqrt(square), float(array.max()))
 
+    @classmethod
+    def with_and_without(cls, array: Array, hidden: Array | None) -> list[Moments]:
+        """Of all elements, and of the visible ones."""
+        visible = [] if hidden is None else [array[~np.broadcast_to(hidden, array.shape)]]
+        return [cls.of(part) for part in (array, *visible)]
+
+    def near(self, other: Moments) -> bool:
+        slack = SAME_MOMENTS * self.rms
+        return (
+            abs(self.rms - other.rms) <= slack
+            and abs(self.mean - other.mean) <= slack
+            and abs(self.peak - other.peak) <= 10 * max(slack, SAME_MOMENTS * abs(self.peak))
+        )
+
 
 @dataclass(eq=False)
 class Recording:
     """Every call of one reference pass."""
 
     root: Node
+    release: Callable[[], None]
+    """Gives back the memory of the values, which must not be loaded after that."""
     calls: list[Call] = field(default_factory=list)
     values: list[Value] = field(default_factory=list)
     result: Any = None

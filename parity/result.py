@@ -2,12 +2,21 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field
 from os import PathLike
 from typing import Literal
 
 DIFFERENT_BEHAVIOUR = 1e-1
 """From this relative error on, the two sides compute different things; it is not rounding."""
+
+
+def passing_limit(error: float) -> float | None:
+    """The error rounded up to two digits, if any limit would admit it."""
+    if not 0 < error < math.inf:
+        return None
+    unit = 10.0 ** (math.floor(math.log10(error)) - 1)
+    return float(f"{(math.floor(error / unit) + 1) * unit:.1e}")
 
 
 @dataclass(frozen=True)
@@ -120,7 +129,7 @@ class Unpaired:
 class Problem:
     """A reason to fail that no single cell answers for."""
 
-    kind: Literal["structure", "weight", "accumulated", "empty", "exception", "unstable"]
+    kind: Literal["structure", "weight", "accumulated", "empty", "exception"]
     message: str
 
 

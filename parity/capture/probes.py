@@ -4,6 +4,7 @@ from functools import lru_cache
 
 import numpy as np
 
+from parity.chunks import row_chunks
 from parity.records import Array
 
 PROBES = 64
@@ -12,7 +13,7 @@ _FRACTIONS = np.sort(np.random.default_rng(0).random(PROBES))
 
 @lru_cache(maxsize=4096)
 def probe_indices(size: int) -> Array:
-    return (_FRACTIONS * size).astype(np.intp)
+    return np.asarray(_FRACTIONS * size, np.intp)
 
 
 def signature(array: Array) -> bytes:
@@ -25,4 +26,5 @@ def identical(first: Array, second: Array) -> bool:
     if first.dtype != second.dtype or first.size != second.size:
         return False
     word = np.uint64 if first.nbytes % 8 == 0 else np.uint8
-    return bool((first.reshape(-1).view(word) == second.reshape(-1).view(word)).all())
+    ours, theirs = first.reshape(-1).view(word), second.reshape(-1).view(word)
+    return all((ours[part] == theirs[part]).all() for part in row_chunks(ours.size))

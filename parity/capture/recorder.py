@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections import Counter, defaultdict
 from collections.abc import Collection
 from contextlib import nullcontext
@@ -14,6 +15,7 @@ from parity import trees
 from parity.capture.inputs import Feed
 from parity.capture.masks import Padding, is_mask
 from parity.capture.probes import identical, signature
+from parity.capture.store import Store
 from parity.frameworks.adapter import Arguments
 from parity.records import Array, Call, Moments, Node, Opaque, Recording, Value
 
@@ -21,7 +23,6 @@ if TYPE_CHECKING:
     from parity.frameworks.torch_side import TorchAdapter
 
 _PLAIN = (bool, int, float, str, bytes, type(None))
-_BLOCK = 32 << 20
 
 
 @dataclass(frozen=True)
@@ -46,23 +47,6 @@ def record(
     return recorder.finish(result)
 
 
-class _Store:
-    """Copies arrays into large blocks, which get huge pages: four times as fast as many copies."""
-
-    def __init__(self) -> None:
-        self._free: Array = np.empty(0, np.uint8)
-
-    def keep(self, array: Array) -> Array:
-        if not 1 << 16 <= array.nbytes <= _BLOCK // 4:
-            return array.copy()
-        if array.nbytes > self._free.size:
-            self._free = np.empty(_BLOCK, np.uint8)
-        kept = self._free[: array.nbytes].view(array.dtype).reshape(array.shape)
-        self._free = self._free[-(-array.nbytes // 64) * 64 :]
-        kept[...] = array
-        return kept
-
-
 class _Recorder:
     def __init__(self, reference: TorchAdapter, padding: Padding, close_up: CloseUp | None) -> None:
         self._reference = reference
@@ -70,13 +54,14 @@ class _Recorder:
         self._close_up = close_up
         self._quiet = reference.unheard if close_up else nullcontext
         self._budget = close_up.budget if close_up else 0
-        self._recording = Recording(reference.root)
-        self._store = _Store()
+        self._store = Store()
+        self._recording = Recording(reference.root, self._store.release)
         self._open: list[Call] = []
         self._modules = 0
         self._numbers = Counter[Node]()
         self._operators = Counter[Call]()
         self._known: dict[tuple[int, bytes], list[Value]] = defaultdict(list)
+        self._tensors: dict[int, tuple[weakref.ref[Any], object, Value]] = {}
         self._unlabelled: set[Value] = set()
 
     def enter(self, node: Node, arguments: Arguments) -> Arguments:
@@ -114,7 +99,8 @@ class _Recorder:
             if array.dtype.kind != "f" or not array.size or reference.weight_in(tensor):
                 continue
             self._operators[module] += 1
-            self._recording.moments.append((array.size, Moments.of(array)))
+            for moments in Moments.with_and_without(array, self._padding.hidden(array.shape)):
+                self._recording.moments.append((array.size, moments))
             if tensors and reference.rearranges(tensors[0], tensor):
                 continue  # a reshape or transposition, which pairing sees through
             wanted = array.size in close_up.sizes or weights
@@ -150,7 +136,7 @@ class _Recorder:
     def _outline(self, result: Any) -> Any:
         if isinstance(result, self._reference.tensor_type):
             root = self._recording.calls[0] if self._recording.calls else None
-            return self._value(self._reference.to_numpy(result), root, ("result",), True)
+            return self._value(self._reference.to_numpy(result), root, ("result",))
         members = trees.branches(result)
         if members is None:
             return result if isinstance(result, _PLAIN) else Opaque(type(result).__name__)
@@ -165,16 +151,24 @@ class _Recorder:
     def _values(
         self, tree: Any, maker: Call | None, label: tuple[Any, ...], provisional: bool = False
     ) -> dict[trees.Slot, Value]:
-        return {
-            slot: self._value(array, maker, (*label, *slot), provisional)
-            for slot, tensor in trees.leaves(tree, self._reference.tensor_type)
-            if (array := self._reference.to_numpy(tensor)).size
-        }
+        values = {}
+        for slot, tensor in trees.leaves(tree, self._reference.tensor_type):
+            stamp = self._reference.stamp(tensor)
+            seen, earlier, value = self._tensors.get(id(tensor), (None, None, None))
+            if not (seen and seen() is tensor and stamp is not None and stamp == earlier and value):
+                if not (array := self._reference.to_numpy(tensor)).size:
+                    continue
+                value = self._value(array, maker, (*label, *slot))
+                self._tensors[id(tensor)] = (weakref.ref(tensor), stamp, value)
+            # A module's boundary names a value alike in every block, inside the close-up or not.
+            if not provisional and value in self._unlabelled:
+                self._unlabelled.remove(value)
+                value.label = (*label, *slot)
+            values[slot] = value
+        return values
 
-    def _value(
-        self, array: Array, maker: Call | None, label: tuple[Any, ...], provisional: bool
-    ) -> Value:
-        """The record of this tensor. Content decides, so in-place operations cannot fool it."""
+    def _value(self, array: Array, maker: Call | None, label: tuple[Any, ...]) -> Value:
+        """The record of this array: an earlier one if it holds the same."""
         array = np.asarray(array, order="C")
         values = self._recording.values
         alike = self._known[array.size, signature(array) if array.size else b""]
@@ -199,8 +193,4 @@ class _Recorder:
             values.append(value)
             alike.append(value)
             self._unlabelled.add(value)
-        # A module's boundary names a value alike in every block, inside the close-up or not.
-        if not provisional and value in self._unlabelled:
-            self._unlabelled.remove(value)
-            value.label = label
         return value

@@ -90,6 +90,10 @@ class Adapter(ABC):
     def _evaluating(self) -> AbstractContextManager[None]:
         """Evaluation mode and exact arithmetic, undone on exit."""
 
+    @abstractmethod
+    def _wait(self) -> None:
+        """Raise now any error of an operator that was launched asynchronously."""
+
     def _watchable(self, part: Any) -> bool:
         return True
 
@@ -100,10 +104,11 @@ class Adapter(ABC):
         node = Node(path, type(part), parent, builtin)
         self.parts[node] = part
         prefix = f"{path}." if path else ""
-        attributes = (
+        attributes: Iterable[tuple[str, Any, bool]] = (
             (name, value, False)
             for name, value in vars(part).items()
-            if isinstance(value, self.tensor_type)
+            # MindSpore keeps a cell's initialiser as a lazy tensor, which reading would fill.
+            if isinstance(value, self.tensor_type) and not getattr(value, "has_init", False)
         )
         own: set[int] = set()
         for name, tensor, required in (*self._state(part), *attributes):
@@ -131,7 +136,9 @@ class Adapter(ABC):
         watching = self._watching(observer, raised) if observer else nullcontext()
         with self._evaluating(), self._state_kept(), watching:
             try:
-                return invoke(self.model, arguments)
+                result = invoke(self.model, arguments)
+                self._wait()
+                return result
             except Exception as error:
                 causes = (error, error.__cause__)
                 node = next((node for seen, node in raised if seen in causes), None)
@@ -184,7 +191,7 @@ class Adapter(ABC):
         try:
             for node, part in self.parts.items():
                 if self._watchable(part):
-                    watched = _watch(node, getattr(part, self.method), observer, raised)
+                    watched = self._watch(node, observer, raised)
                     shadowed.append((vars(part), vars(part).get(self.method)))
                     vars(part)[self.method] = watched
             yield
@@ -195,22 +202,21 @@ class Adapter(ABC):
                 else:
                     attributes[self.method] = before
 
+    def _watch(
+        self, node: Node, observer: Observer, raised: list[tuple[BaseException, Node]]
+    ) -> Callable[..., Any]:
+        method = getattr(self.parts[node], self.method)
 
-def _watch(
-    node: Node,
-    method: Callable[..., Any],
-    observer: Observer,
-    raised: list[tuple[BaseException, Node]],
-) -> Callable[..., Any]:
-    def watched(*args: Any, **kwargs: Any) -> Any:
-        arguments = observer.enter(node, {**dict(enumerate(args)), **kwargs})
-        try:
-            result = invoke(method, arguments)
-        except Exception as error:
-            raised.append((error, node))
-            observer.abandon()
-            raise
-        return observer.leave(node, result)
+        def watched(*args: Any, **kwargs: Any) -> Any:
+            arguments = observer.enter(node, {**dict(enumerate(args)), **kwargs})
+            try:
+                result = invoke(method, arguments)
+                self._wait()
+            except Exception as error:
+                raised.append((error, node))
+                observer.abandon()
+                raise
+            return observer.leave(node, result)
 
-    watched.__wrapped__ = method  # type: ignore[attr-defined]
-    return watched
+        watched.__wrapped__ = method  # type: ignore[attr-defined]
+        return watched

@@ -26,6 +26,7 @@ VERSION = str(ms.__version__)
 
 _SOURCE = f"{Path(ms.__file__).parent}{os.sep}"
 _PLUMBING = (_SOURCE, f"{Path(__file__).parents[1]}{os.sep}")
+_EXECUTOR = ms.common.api._pynative_executor
 _TARGETS = {"cpu": "CPU", "gpu": "GPU", "ascend": "Ascend"}
 _NEEDS = {
     "gpu": "an NVIDIA card, its driver, and CUDA 11.1 or 11.6 with cuDNN 8",
@@ -70,7 +71,11 @@ def use_device(device: Device) -> None:
     try:
         if device.kind != "cpu" or ms.get_context("device_target") != target:
             ms.set_device(target, *([] if device.index is None else [device.index]))
-        if device.kind == "ascend":
+        if device.kind == "cpu":
+            # Asynchronous dispatch is many times slower here. After the first operator has run,
+            # this call does nothing.
+            ms.runtime.launch_blocking()
+        elif device.kind == "ascend":
             ms.device_context.ascend.op_precision.matmul_allow_hf32(False)
             ms.device_context.ascend.op_precision.conv_allow_hf32(False)
         elif device.kind == "gpu":
@@ -94,7 +99,7 @@ def fresh_state() -> Iterator[None]:
     finally:
         if ms.get_context("mode") != mode:
             ms.set_context(mode=mode)
-        ms.common.api._pynative_executor.clear_res()
+        _EXECUTOR.clear_res()
 
 
 @contextmanager
@@ -153,9 +158,6 @@ class MindSporeAdapter(Adapter):
     def __init__(self, model: Any) -> None:
         super().__init__(model)
         self._rebound: dict[int, tuple[weakref.ref[Any], Any]] = {}
-        if self.device == "cpu":
-            # Asynchronous dispatch is many times slower there, and raises in the wrong layer.
-            ms.runtime.launch_blocking()
 
     @property
     def device(self) -> str:
@@ -226,6 +228,9 @@ class MindSporeAdapter(Adapter):
             reference, before = self._rebound.popitem()[1]
             if (tensor := reference()) is not None:
                 tensor.assign_value(before)
+
+    def _wait(self) -> None:
+        _EXECUTOR.sync()
 
     def _children(self, part: Any) -> Iterable[tuple[str, Any]]:
         return part._cells.items()  # type: ignore[no-any-return]

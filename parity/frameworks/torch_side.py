@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
+from parity.chunks import CHUNK
 from parity.errors import DeviceError
 from parity.frameworks.adapter import Adapter
 from parity.frameworks.devices import Device
@@ -110,6 +111,13 @@ class TorchAdapter(Adapter):
         state = self.model.state_dict().items()
         return {name: to_numpy(tensor) for name, tensor in state if torch.is_tensor(tensor)}
 
+    def stamp(self, tensor: Any) -> object:
+        """Changes when the tensor does. None where that cannot be told without reading it all."""
+        if tensor.numel() < CHUNK or tensor.is_inference() or not tensor.is_contiguous():
+            return None
+        # Writes through .data or NumPy go uncounted, so a few elements are read as well.
+        return tensor._version, tensor.shape, tensor.view(-1)[:: tensor.numel() // 61].tolist()
+
     def weight_in(self, tensor: Any) -> Weight | None:
         """The weight that this tensor is, or is a slice of."""
         if id(tensor) in self._weights:
@@ -129,6 +137,9 @@ class TorchAdapter(Adapter):
     def unheard(self) -> Any:
         """A context in which that listener hears nothing."""
         return torch._C.DisableTorchFunction()
+
+    def _wait(self) -> None:
+        """Nothing to do: reading each result, as the recorder does, already waits."""
 
     def _children(self, part: Any) -> Iterable[tuple[str, Any]]:
         return part._modules.items()  # type: ignore[no-any-return]

@@ -1,4 +1,4 @@
-"""Gather what was found against each cell into one culprit, in words that an engineer can act on."""
+"""Gather what was found against each cell into one culprit, and put it in words."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from parity.judging.limits import LimitTable
 from parity.judging.source import locate
 from parity.judging.weights import LoneWeight
 from parity.records import Node
-from parity.result import DIFFERENT_BEHAVIOUR, Bound, Culprit, Measurement
+from parity.result import DIFFERENT_BEHAVIOUR, Bound, Culprit, Measurement, passing_limit
 from parity.runs.trace import Frame, Trace
 
 
@@ -40,14 +40,6 @@ def name_culprits(charges: dict[Node, Charge], trace: Trace, limits: LimitTable)
     ]
 
 
-def passing_limit(error: float) -> float | None:
-    """The error rounded up to two digits."""
-    if not 0 < error < math.inf:
-        return None
-    unit = 10.0 ** (math.floor(math.log10(error)) - 1)
-    return float(f"{(math.floor(error / unit) + 1) * unit:.1e}")
-
-
 def _culprit(node: Node, charge: Charge, frame: Frame | None, limit: Bound) -> Culprit:
     def size(fault: Fault) -> float:
         found = fault.mismatch.measurement
@@ -55,7 +47,7 @@ def _culprit(node: Node, charge: Charge, frame: Frame | None, limit: Bound) -> C
 
     worst = max(charge.faults, key=size, default=None)
     frame = worst.culprit if worst else frame
-    found = worst and worst.mismatch.measurement
+    found = worst.mismatch.measurement if worst else None
     reasons = [("weight-not-loaded", lone.sentence) for lone in charge.weights]
     if frame and holds_anothers_weights(frame):
         reasons.insert(0, ("weight-swapped", "It holds the weights of another reference layer."))
@@ -65,7 +57,8 @@ def _culprit(node: Node, charge: Charge, frame: Frame | None, limit: Bound) -> C
         reasons.append((cause, _describe(worst, found)))
     reasons += charge.other
     paths = reference_paths(frame, charge.faults) if frame else ()
-    file, line = locate(node, frame, worst and worst.handed_over, about_weights) or (None, None)
+    handed_over = worst.handed_over if worst else None
+    file, line = locate(node, frame, handed_over, about_weights) or (None, None)
     error = limit.judged(found) if found else None
     by_numbers = error is not None and not charge.weights and not charge.other
     return Culprit(

@@ -12,7 +12,7 @@ from parity.records import Call, Node, Value
 from parity.result import DIFFERENT_BEHAVIOUR, Bound, Layer, Measurement, Unpaired
 from parity.runs.bench import Bench
 from parity.runs.free import FreeRun
-from parity.runs.trace import Frame, Site, Trace
+from parity.runs.trace import Frame, Trace
 
 Judged = tuple[Measurement | None, Bound]
 
@@ -36,9 +36,9 @@ def layer_records(
         ]
         own += [(item.own, limits.own(node)) for item in frame.made if item.own]
         if not own:  # it only hands on what its parts made
-            own = [(exact(m), limits.own(node)) for site in shown if (m := _measured(site))][:1]
+            own += [(exact(site.error), limits.own(node)) for site in shown[:1] if site.error]
         accumulated: list[Judged] = [
-            (free.measurements[site], limits.accumulated(node, _maker(site)))
+            (free.measurements[site], limits.accumulated(node, site.item.cell))
             for site in shown
             if site in free.measurements
         ]
@@ -115,14 +115,6 @@ def _in_order_of_return(frames: list[Frame]) -> Iterator[Frame]:
 
 def _home(value: Value) -> str:
     return value.maker.node.path if value.maker else ""
-
-
-def _maker(site: Site) -> Node | None:
-    return site.item.maker and site.item.maker.node
-
-
-def _measured(site: Site) -> Measurement | None:
-    return site.failure.measurement if site.failure else site.item.own
 
 
 def _worst(judged: list[Judged], otherwise: Bound) -> Judged:

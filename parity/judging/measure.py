@@ -7,16 +7,16 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from parity.chunks import row_chunks
 from parity.records import Array, Shape, Value
 from parity.result import Measurement
 
 MASKED = -1e8
 """A reference element at or below this is a masked score. Its size means nothing."""
-BLOCKED = -1e4
+BLOCKED = -1e3
 """The port agrees with a masked score if its own is at or below this."""
 
-_CHUNK = 1 << 16
-"""Elements worked on at a time, so that they stay in the processor's cache."""
+_ORDINARY = 1e6
 _POSITIONS, _CHANNELS = 10, 4
 
 
@@ -45,25 +45,29 @@ def measure(port: Array, value: Value) -> Measurement:
     width = shape[-1] if shape else 1
     port, reference = port.reshape(-1, width), reference.reshape(-1, width)
     with np.errstate(all="ignore"):
-        if port.dtype == reference.dtype == np.float32 and (
-            hidden is None or hidden.shape[-1] == 1
-        ):
-            if "profile" not in value.cache:
-                rows = None if hidden is None else np.broadcast_to(hidden[..., 0], shape[:-1])
-                value.cache["profile"] = _profile(reference, None if rows is None else rows.ravel())
-            profile: _Profile = value.cache["profile"]
-            if 1e-15 < profile.scale < -MASKED:
-                found = _compare(port, reference, profile, shape)
-                if math.isfinite(found.error) and math.isfinite(found.hidden_error):
-                    return found
+        if port.dtype == np.float32 and (profile := prepare(value)):
+            found = _compare(port, reference, profile, shape)
+            if math.isfinite(found.error) and math.isfinite(found.hidden_error):
+                return found
         return _measure_with_care(port, reference, hidden, shape, value.floating)
 
 
+def prepare(value: Value) -> _Profile | None:
+    """Work out once what depends on the reference alone, if it holds ordinary float32 numbers."""
+    if "profile" not in value.cache:
+        reference, shape, hidden = value.load(), value.shape, value.hidden
+        profile = None
+        if reference.dtype == np.float32 and shape and (hidden is None or hidden.shape[-1] == 1):
+            rows = None if hidden is None else np.broadcast_to(hidden[..., 0], shape[:-1]).ravel()
+            with np.errstate(all="ignore"):
+                profile = _profile(reference.reshape(-1, shape[-1]), rows)
+        value.cache["profile"] = profile if profile and 1e-15 < profile.scale < -MASKED else None
+    found: _Profile | None = value.cache["profile"]
+    return found
+
+
 def holds_masked_scores(value: Value) -> bool:
-    profile = value.cache.get("profile")
-    if profile and profile.scale < -MASKED:
-        return False
-    return bool((value.load().real <= MASKED).any())
+    return not prepare(value) and bool(_masked_scores(value.load().real).any())
 
 
 def exact(measurement: Measurement) -> Measurement:
@@ -91,7 +95,7 @@ def _measure_with_care(
     special = ~np.isfinite(reference) | ~np.isfinite(port)
     same = ~unequal | (np.isnan(port) & np.isnan(reference))
     if floating:
-        masked = reference <= MASKED
+        masked = _masked_scores(reference)
         same |= masked & (port <= BLOCKED)
         special |= masked
     wrong = special & ~same
@@ -131,6 +135,13 @@ def _measure_with_care(
     return found
 
 
+def _masked_scores(reference: Array) -> Array:
+    """Hugely negative elements among ordinary ones. Among other huge ones they are just numbers."""
+    masked = reference <= MASKED
+    others = np.abs(reference[~masked & np.isfinite(reference)])
+    return masked if others.size and others.max() < _ORDINARY else np.isneginf(reference)
+
+
 def _dots(first: Array, second: Array) -> Array:
     """Row-wise dot products. Unlike one large BLAS call, these wake no worker threads."""
     if first.shape[1] < 48:
@@ -138,21 +149,18 @@ def _dots(first: Array, second: Array) -> Array:
     return (first[:, None, :] @ second[:, :, None]).ravel()  # type: ignore[no-any-return]
 
 
-def _chunks(array: Array) -> list[slice]:
-    step = max(1, _CHUNK // array.shape[1])
-    return [slice(start, start + step) for start in range(0, len(array), step)]
-
-
 def _profile(reference: Array, hidden_rows: Array | None, count: int | None = None) -> _Profile:
-    squares, total, scale = np.empty(len(reference)), 0.0, 0.0
-    for rows in _chunks(reference):
+    squares = np.empty(len(reference))
+
+    def survey(rows: slice) -> tuple[float, float]:
         part = reference[rows]
         squares[rows] = _dots(part, part)
         if hidden_rows is not None and hidden_rows[rows].any():
             part = part[~hidden_rows[rows]]
-        if part.size:
-            total += float(np.einsum("ij->", part))
-            scale = max(scale, float(part.max()), -float(part.min()))
+        return float(np.einsum("ij->", part)), max(part.max(initial=0), -part.min(initial=0))
+
+    sums, peaks = zip(*map(survey, row_chunks(*reference.shape)), strict=True)
+    total, scale = sum(sums), float(max(peaks))
     visible = np.arange(len(reference)) if hidden_rows is None else np.flatnonzero(~hidden_rows)
     whole = count is None
     count = max(1, visible.size * reference.shape[1] if count is None else count)
@@ -181,18 +189,20 @@ def _profile(reference: Array, hidden_rows: Array | None, count: int | None = No
 def _compare(port: Array, reference: Array, profile: _Profile, shape: Shape) -> Measurement:
     hidden = profile.hidden_rows
     squares = np.empty(len(reference))
-    total = cross = max_abs = 0.0
-    max_at = 0
-    for rows in _chunks(reference):
+
+    def survey(rows: slice) -> tuple[float, float, tuple[float, int]]:
         difference = port[rows] - reference[rows]
         squares[rows] = _dots(difference, difference)
         if hidden is not None:
             difference[hidden[rows]] = 0
-        total += float(np.einsum("ij->", difference))
-        cross += float(_dots(difference, reference[rows]).sum())
+        total = float(np.einsum("ij->", difference))
+        cross = float(_dots(difference, reference[rows]).sum())
         at = int(np.abs(difference, out=difference).argmax())
-        if difference.item(at) > max_abs:
-            max_abs, max_at = difference.item(at), rows.start * reference.shape[1] + at
+        return total, cross, (difference.item(at), rows.start * reference.shape[1] + at)
+
+    totals, crosses, peaks = zip(*map(survey, row_chunks(*reference.shape)), strict=True)
+    total, cross = sum(totals), sum(crosses)
+    max_abs, max_at = max(peaks, key=lambda peak: peak[0])
     ratios = squares / profile.row_squares
     hidden_error = 0.0
     if hidden is not None and hidden.any():

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import inspect
 import textwrap
+from typing import Any
 
 from parity.records import Node
 from parity.runs.trace import Frame, Site
@@ -25,7 +26,8 @@ def locate(
 
 
 def _defined_at(node: Node) -> Place | None:
-    code = getattr(inspect.unwrap(getattr(node.kind, "construct", None)), "__code__", None)
+    method: Any = getattr(node.kind, "construct", None)
+    code = getattr(inspect.unwrap(method), "__code__", None)
     return code and (code.co_filename, code.co_firstlineno)
 
 

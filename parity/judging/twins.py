@@ -6,7 +6,7 @@ The two should hand the same things to the same cells. Where they first do not, 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cache
 
@@ -14,7 +14,7 @@ from parity.records import Node
 from parity.runs.trace import Frame, Item, Site, Trace
 
 _Event = tuple[tuple[str, str], Frame, list[Site]]
-"""A cell's path within the block and a side, the call that supplies the tensors, and their sites."""
+"""A cell's path within the block and a side, the call that supplies the tensors, their sites."""
 
 
 @dataclass
@@ -26,8 +26,8 @@ class TwinEvidence:
 
 
 class Twins:
-    def __init__(self, trace: Trace) -> None:
-        unsound: set[Frame] = set()
+    def __init__(self, trace: Trace, suspects: Iterable[Frame]) -> None:
+        unsound = {frame for suspect in suspects for frame in suspect.lineage()}
         for site in trace.failures:
             unsound.update(site.item.maker.lineage() if site.item.maker else ())
             unsound.update(
@@ -98,7 +98,9 @@ def _compare(frame: Frame, twin: Frame, failure: Site, after: int, evidence: Twi
                 evidence.unverifiable.add(site.item)
             if not after < site.index <= failure.index or site.anchored:
                 continue
-            if here != there or (fresh and site is not failure and _differs(site.item, other.item)):
+            if here != there or (
+                fresh and site is not failure and _differs(site.item, other.item, others)
+            ):
                 evidence.culprit, evidence.site = supplier, site
                 return
 
@@ -118,9 +120,12 @@ class _Origins:
         return self._first.setdefault(item, place)
 
 
-def _differs(item: Item, sound: Item) -> bool:
+def _differs(item: Item, sound: Item, beside: list[Site]) -> bool:
     if item.mask or sound.mask:
         return item.mask != sound.mask
     if item.view and sound.view:
-        return item.view.value.label != sound.view.value.label
+        # One tensor may go by several operators' labels, but by only one module's.
+        label, due = item.view.value.label, sound.view.value.label
+        taken = any(site.view and site.view.value.label == label for site in beside)
+        return label != due and (taken or label[1:2] == due[1:2] == ("output",))
     return sound.explained and not item.explained

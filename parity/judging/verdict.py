@@ -7,12 +7,21 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 from parity.judging.blame import Fault, find_faults
-from parity.judging.culprits import Charge, holds_anothers_weights, name_culprits, passing_limit
+from parity.judging.culprits import Charge, holds_anothers_weights, name_culprits
 from parity.judging.layers import layer_records, unpaired_layers
 from parity.judging.limits import select
 from parity.judging.weights import lone_weights
 from parity.records import Node
-from parity.result import Bound, Environment, Layer, Measurement, Output, Problem, Result
+from parity.result import (
+    Bound,
+    Environment,
+    Layer,
+    Measurement,
+    Output,
+    Problem,
+    Result,
+    passing_limit,
+)
 from parity.runs.bench import Bench
 from parity.runs.free import FreeRun
 from parity.runs.trace import Trace
@@ -67,11 +76,9 @@ def judge(
         charges[root].other += [("shape", message) for message in mismatches.values()]
 
     layers = layer_records(bench, trace, free, faults, set(charges))
-    makers = (
-        {site.slot: site.item.maker for site in trace.frames[0].outputs} if trace.frames else {}
-    )
+    makers = {site.slot: site.item.cell for top in trace.frames[:1] for site in top.outputs}
     outputs = [
-        Output(output, error, bench.limits.accumulated(root, (m := makers.get(slot)) and m.node))
+        Output(output, error, bench.limits.accumulated(root, makers.get(slot)))
         for output, (slot, error) in final.finals.items()
     ]
     spared = any(f.mismatch.measurement and f.mismatch.measurement.non_finite for f in found)

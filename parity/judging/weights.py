@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 from parity.pairing.fingerprints import Fingerprint, Links
@@ -57,7 +57,7 @@ def lone_weights(
                 elif surplus[mark.constant] and not _all_hold(partners[node], mark.constant):
                     yield node, weight, 1, 1
 
-    def should_hold(module: Node, weight: Weight) -> list[Node | None]:
+    def should_hold(module: Node, weight: Weight) -> Sequence[Node | None]:
         cells = partners[module]
         mark = links[weight]
         lacking = [
@@ -66,7 +66,7 @@ def lone_weights(
             if not any(mark.digest in links.linked(own) for own in cell.weights)
             and not (mark.constant is not None and _all_hold([cell], mark.constant))
         ]
-        return [*([c for c in lacking or cells if c in failed] or lacking or cells[:1] or [None])]
+        return [c for c in lacking or cells if c in failed] or lacking or cells[:1] or (None,)
 
     found = [
         LoneWeight(weight, "port", node, missing, lines)

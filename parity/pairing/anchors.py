@@ -148,11 +148,15 @@ class Pairer:
             anchor = self._pinned(node, number)
         else:
             anchor, fresh = self._by_weights(node, takers, fits)
-            if not node.weighted_below and not (anchor and fresh and anchor.calls[0] in takers):
-                rival = self._by_input(node, takers, linked=bool(known.marks[node]))
+            in_place = anchor and fresh and (anchor.calls[0].module in takers or not anchor.binding)
+            if not in_place and not node.weighted_below:
+                linked = bool(known.marks[node])
+                rival = self._by_input(node, takers, linked)
+                if anchor and not rival and not fits(anchor.calls[0]):
+                    rival = self._by_input(node, self._due(anchor, time), linked)
                 anchor = rival or anchor or self._by_order(node, fits, time)
         if anchor:
-            for mark, shares in anchor.shares.items():
+            for mark, shares in anchor.shares.items() if not anchor.pinned else ():
                 self._used.update((mark.digest, call) for _, call in shares)
             if anchor.binding or not anchor.misplaced:
                 self._taken.update(anchor.calls)
@@ -163,11 +167,22 @@ class Pairer:
         calls = [call for group in groups for call in group]
         if not calls:
             return None
-        shares = {
-            mark: [share for call in calls for share in self._shares(mark, call)]
-            for mark in self._known.marks.get(node, ())
-        }
-        return Anchor(calls, binding=True, shares=shares, pinned=True)
+        return Anchor(calls, binding=True, shares=self._order_of(node, calls), pinned=True)
+
+    def _order_of(
+        self, node: Node, calls: list[Call]
+    ) -> dict[Fingerprint, list[tuple[Fingerprint, Call]]]:
+        """What tells the port's order of channels: this cell's weights, or their true holder's."""
+        holders = self._known.holders_of(calls[0]) if calls[0].weights else []
+        for holder in (node, *holders[:1]):
+            shares = {
+                mark: found
+                for mark in self._known.marks.get(holder, ())
+                if (found := [share for call in calls for share in self._shares(mark, call)])
+            }
+            if shares:
+                return shares
+        return {}
 
     def _shares(self, mark: Fingerprint, call: Call) -> list[tuple[Fingerprint, Call]]:
         linked = self._links.linked(mark.weight)
@@ -218,10 +233,9 @@ class Pairer:
         """No matrix of this call lies with another cell only."""
         for weight in call.weights:
             mark = self._links[weight]
-            holders = self._known.holders.get(mark.digest)
-            if mark.is_matrix and weight.required and holders:
-                if not any(mark.digest in self._links.linked(own) for own in node.weights):
-                    return False
+            held = mark.is_matrix and weight.required and mark.digest in self._known.holders
+            if held and not any(mark.digest in self._links.linked(own) for own in node.weights):
+                return False
         return True
 
     def _by_operators(self, node: Node, calls: list[Call]) -> Anchor | None:
@@ -239,7 +253,7 @@ class Pairer:
         return None
 
     def _by_input(self, node: Node, takers: list[Call], linked: bool) -> Anchor | None:
-        """The module that takes this very input and has weights of this size, whatever they hold."""
+        """The module that takes this very input and has weights of this size, right or not."""
         known = self._known
         rivals = [
             call
@@ -257,6 +271,16 @@ class Pairer:
                 misplaced = linked and node not in holders
                 return Anchor([call], _fit(node, call) == 2, misplaced=misplaced)
         return None
+
+    def _due(self, anchor: Anchor, time: int) -> list[Call]:
+        """The next weighted call, if it is not on a branch beside the anchor's."""
+        known = self._known
+        ahead = known.weighted[(start := bisect_left(known.starts, time)) : start + _NEAR]
+        due = next((call for call in ahead if call not in self._taken), None)
+        if due is None or due in anchor.calls:
+            return []
+        given = [{v.content for v in call.inputs.values()} for call in (due, anchor.calls[0])]
+        return [] if given[0] & given[1] else [due]
 
     def _by_order(self, node: Node, fits: Callable[[Call], bool], time: int) -> Anchor | None:
         """For weights that say nothing: the nearest module of this size that no cell holds."""

@@ -11,7 +11,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from parity.pairing.fingerprints import Fingerprint, find_lines
+from parity.pairing.fingerprints import Fingerprint, count_shared, find_lines
 from parity.records import Array, Shape, Value
 
 
@@ -19,12 +19,12 @@ def mapped(
     mark: Fingerprint, axis: int, sources: Sequence[tuple[Fingerprint, Value]]
 ) -> Iterator[Value]:
     """The sources' channels, in the order of the port weight's lines along ``axis``."""
-    wanted = mark.lines(axis)
+    wanted = mark.lines[axis]
     parts: list[tuple[Value, int, Array]] = []
     for other, value in sources:
         options = [
-            (int(np.isin(lines, wanted).sum()), channel, lines)
-            for lines in map(other.lines, other.axes)
+            (count_shared(mark.sorted_lines[axis], ordered), channel, lines)
+            for lines, ordered in zip(other.lines, other.sorted_lines, strict=True)
             if (channel := _channel_axis(value.shape, len(lines), other)) is not None
         ]
         if options:
@@ -40,7 +40,7 @@ def mapped(
 
 
 def joined(values: Sequence[Value], axis: int = -1, places: Array | None = None) -> Iterator[Value]:
-    """The values end to end along ``axis``, then the channels at ``places``; if their shapes fit."""
+    """The values end to end along ``axis``, if they fit, and of that the channels at ``places``."""
     first = values[0]
     if not first.shape:
         return

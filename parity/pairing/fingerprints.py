@@ -6,63 +6,85 @@ elements' bits, so it does not depend on their order. A whole weight's digest is
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable
-from functools import cached_property
+from functools import cached_property, reduce
+from operator import xor
 
 import numpy as np
 
+from parity.chunks import CHUNK, row_chunks
 from parity.records import Array, Weight
 
 Digest = tuple[int, int, int]
 
-_CHUNK = 1 << 16
-_SAMPLED_LINES = 32
-_CANDIDATES = 8
+_SHARED, _CONTAINED = 0.25, 0.98
+"""How much of a matrix, or of a vector, another must hold: single numbers can agree by chance."""
 
 
 class Fingerprint:
     def __init__(self, weight: Weight) -> None:
         self.weight = weight
         self.is_matrix = sum(length > 1 for length in weight.shape) > 1
+        self.axes = (0, 1) if self.is_matrix else (0,)
         matrix = self._matrix()
-        self._lines = {0: _hash_lines(matrix, 0)}
-        halves = self._lines[0].view(np.uint32).reshape(-1, 2).sum(0, dtype=np.uint32)
-        self.digest: Digest = (weight.size, int(halves[0]), int(halves[1]))
+        self.digest: Digest = (weight.size, *_hash_whole(matrix.view(np.uint32).ravel()))
         first = matrix.item(0)
         uniform = first == matrix.item(-1) and bool((matrix == first).all())
         self.constant: float | None = first if uniform else None
         """The value of every element, for a weight that says nothing about which one it is."""
 
-    @property
-    def axes(self) -> tuple[int, ...]:
-        return (0, 1) if self.is_matrix else (0,)
+    @cached_property
+    def lines(self) -> tuple[Array, ...]:
+        """The hashes of the rows and, for a matrix, of the columns."""
+        return _hash_lines(self._matrix().view(np.uint32))[: len(self.axes)]
 
-    def lines(self, axis: int) -> Array:
-        """The hash of each row (axis 0) or column (axis 1)."""
-        if axis not in self._lines:
-            self._lines[axis] = _hash_lines(self._matrix(), axis)
-        return self._lines[axis]
+    @cached_property
+    def sorted_lines(self) -> tuple[Array, ...]:
+        """Without the lines of zeros, which every weight may have."""
+        return tuple(np.sort(lines[lines != 0]) for lines in self.lines)
 
     def _matrix(self) -> Array:
         array = np.ascontiguousarray(self.weight.read(), np.float32)
         return array.reshape(next((length for length in array.shape if length > 1), 1), -1)
 
 
-def _hash_lines(matrix: Array, axis: int) -> Array:
-    bits = matrix.view(np.uint32)
-    sums = np.zeros((bits.shape[axis], 2), np.uint32)
-    step = max(1, _CHUNK // bits.shape[1])
-    for start in range(0, len(bits), step):
-        part = bits[start : start + step]
-        # Weights that were once bfloat16 have 16 zero bits: mix, or their sums would collide.
-        mixed = part >> 16
-        mixed ^= part
-        mixed *= mixed
-        target = sums[start : start + step] if axis == 0 else sums
-        target[:, 0] += part.sum(1 - axis, dtype=np.uint32)
-        target[:, 1] += mixed.sum(1 - axis, dtype=np.uint32)
-    return sums.view(np.uint64).ravel()
+def _mix(bits: Array) -> Array:
+    """Weights that were once bfloat16 have 16 zero bits, and their plain sums would collide."""
+    mixed = bits >> 16
+    mixed ^= bits
+    mixed *= mixed
+    return mixed
+
+
+def _hash_whole(bits: Array) -> tuple[int, int]:
+    if bits.size <= CHUNK:
+        return int(bits.sum(dtype=np.uint32)), int(_mix(bits).sum(dtype=np.uint32))
+
+    def fold(part: slice) -> tuple[int, int]:  # so many numbers differ enough without mixing
+        return int(bits[part].sum(dtype=np.uint32)), int(np.bitwise_xor.reduce(bits[part]))
+
+    sums, parities = zip(*map(fold, row_chunks(bits.size)), strict=True)
+    return sum(sums) % 2**32, reduce(xor, parities)
+
+
+def _hash_lines(bits: Array) -> tuple[Array, ...]:
+    def fold(rows: slice) -> list[Array]:
+        halves = (bits[rows], _mix(bits[rows]))
+        return [np.stack([h.sum(axis, dtype=np.uint32) for h in halves], 1) for axis in (1, 0)]
+
+    rows, columns = zip(*map(fold, row_chunks(*bits.shape)), strict=True)
+    sums = np.concatenate(rows), reduce(np.add, columns)
+    return tuple(halves.view(np.uint64).ravel() for halves in sums)
+
+
+def count_shared(some: Array, among: Array) -> int:
+    """How many of some sorted lines are among other sorted ones, each taken at most once."""
+    if not some.size or not among.size:
+        return 0
+    repeat = np.arange(len(some)) - np.searchsorted(some, some)
+    places = np.searchsorted(among, some) + repeat
+    return int(((among.take(places, mode="clip") == some) & (places < len(among))).sum())
 
 
 def find_lines(wanted: Array, among: Array) -> Array:
@@ -111,14 +133,12 @@ class Links:
         Zeros that pad a weight, or that stand for an absent bias in a fused one, are not missed.
         """
         partners = self.partners.get(mark.digest)
-        if not partners:
-            return len(mark.lines(0)), len(mark.lines(0))
-        if mark.digest in self.whole:
-            return 0, len(mark.lines(0))
-        held = np.concatenate([p.lines(axis) for p in partners for axis in p.axes])
+        if not partners or mark.digest in self.whole:
+            return int(not partners), 1
+        held = np.sort(np.concatenate([lines for p in partners for lines in p.sorted_lines]))
         counts = [
-            (int((~np.isin(lines, held) & (lines != 0)).sum()), len(lines))
-            for lines in map(mark.lines, mark.axes)
+            (int((held.take(np.searchsorted(held, lines), mode="clip") != lines).sum()), len(whole))
+            for lines, whole in zip(mark.sorted_lines, mark.lines, strict=True)
         ]
         return min(counts, key=lambda count: count[0] / count[1])
 
@@ -126,44 +146,35 @@ class Links:
         """Link weights of which one holds most of the other's lines."""
         if not ours or not theirs:
             return
-        table = _LineTable(theirs)
-        for mark in ours:
-            for other in table.candidates(mark):
-                if mark.is_matrix == other.is_matrix and overlap(mark, other):
-                    self.partners[mark.digest].append(other)
-                    self.partners[other.digest].append(mark)
+        for is_matrix in (True, False):
+            table = _LineTable([mark for mark in theirs if mark.is_matrix == is_matrix])
+            for mark in ours:
+                for other in table.candidates(mark) if mark.is_matrix == is_matrix else ():
+                    if overlap(mark, other):
+                        self.partners[mark.digest].append(other)
+                        self.partners[other.digest].append(mark)
 
 
 class _LineTable:
-    """The lines of many weights, sorted."""
+    """The lines of many weights, sorted, so that a weight is not tried against each in turn."""
 
     def __init__(self, marks: list[Fingerprint]) -> None:
         self._marks = marks
-
-    @cached_property
-    def _sorted(self) -> tuple[Array, Array]:
-        parts = [
-            np.unique(np.concatenate([mark.lines(axis) for axis in mark.axes]))
-            for mark in self._marks
-        ]
-        lines = np.concatenate(parts)
+        parts = [np.unique(np.concatenate(mark.sorted_lines)) for mark in marks]
+        lines = np.concatenate([np.empty(0, np.uint64), *parts])
         order = np.argsort(lines)
-        return lines[order], np.repeat(np.arange(len(parts)), list(map(len, parts)))[order]
+        self._lines = lines[order]
+        self._sizes = np.array(list(map(len, parts)), np.intp)
+        self._owners = np.repeat(np.arange(len(parts)), self._sizes)[order]
 
     def candidates(self, mark: Fingerprint) -> list[Fingerprint]:
-        lines, owners = self._sorted
-        wanted = np.concatenate([mark.lines(axis) for axis in mark.axes])
-        wanted = wanted[wanted != 0]
-        starts, ends = (np.searchsorted(lines, wanted, side) for side in ("left", "right"))
-        # A line that many weights share, as one bfloat16 number is, tells little: rarest first.
-        rare = np.flatnonzero(ends - starts == 1)
-        votes = np.bincount(owners[starts[rare]], minlength=1)
-        tally = Counter({int(owner): int(votes[owner]) for owner in np.flatnonzero(votes)})
-        common = np.flatnonzero(ends - starts > 1)
-        for line in common[np.argsort((ends - starts)[common])][: 8 * _SAMPLED_LINES]:
-            tally.update(owners[starts[line] : ends[line]].tolist())
-        most = None if mark.is_matrix else 2 * _CANDIDATES
-        return [self._marks[owner] for owner, _ in tally.most_common(most)]
+        wanted = np.unique(np.concatenate(mark.sorted_lines))
+        starts, ends = (np.searchsorted(self._lines, wanted, side) for side in ("left", "right"))
+        counts = ends - starts
+        hits = np.repeat(ends - counts.cumsum(), counts) + np.arange(counts.sum())
+        votes = np.bincount(self._owners[hits], minlength=len(self._marks))
+        needed = 1 if mark.is_matrix else _CONTAINED * np.minimum(self._sizes, len(wanted))
+        return [self._marks[owner] for owner in np.flatnonzero(votes >= needed)]
 
 
 def _telling(marks: Iterable[Fingerprint]) -> dict[Digest, Fingerprint]:
@@ -173,14 +184,9 @@ def _telling(marks: Iterable[Fingerprint]) -> dict[Digest, Fingerprint]:
 def overlap(first: Fingerprint, second: Fingerprint) -> bool:
     """Whether the larger weight holds the smaller, or a good part of it."""
     small, large = sorted((first, second), key=lambda mark: mark.weight.size)
-    # Lines of a matrix never agree by chance. Single numbers do, so a vector must be contained.
-    share = 0.25 if small.is_matrix else 0.98
-    for axis in small.axes:
-        values, counts = np.unique(small.lines(axis), return_counts=True)
-        values, counts = values[values != 0], counts[values != 0]
-        for other in large.axes:
-            held = np.sort(large.lines(other))
-            room = np.searchsorted(held, values, "right") - np.searchsorted(held, values, "left")
-            if counts.size and np.minimum(counts, room).sum() >= share * counts.sum():
-                return True
-    return False
+    share = _SHARED if small.is_matrix else _CONTAINED
+    return any(
+        count_shared(some, among) >= share * len(some) > 0
+        for some in small.sorted_lines
+        for among in large.sorted_lines
+    )

@@ -27,7 +27,8 @@ class Layout:
         if len(self.split) < 2:
             return indices
         place = np.unravel_index(indices, [self.split[axis] for axis in self.order])
-        return np.ravel_multi_index([place[k] for k in np.argsort(self.order)], self.split)
+        moved = [place[axis] for axis in np.argsort(self.order)]
+        return np.asarray(np.ravel_multi_index(moved, self.split))
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ import numpy as np
 from parity.capture.probes import probe_indices
 from parity.judging.measure import BLOCKED
 from parity.pairing.layouts import Layout, View, layouts
-from parity.records import Array, Moments, Recording, Shape, Value
+from parity.records import SAME_MOMENTS, Array, Moments, Recording, Shape, Value
 
 Match = tuple[float, View]
 """A view, and its relative distance from the port's tensor on a few probed elements."""
@@ -22,7 +22,6 @@ _WINDOW = 32
 
 A bounded search keeps the time linear in the model's depth.
 """
-_SAME_MOMENTS = 3e-6
 
 
 class _Shelf:
@@ -101,16 +100,11 @@ class Search:
 
     def holds_same_numbers(self, moments: Moments) -> bool:
         """Whether some operator of the reference gave these numbers, in whatever arrangement."""
-        slack = _SAME_MOMENTS * moments.rms
-        start = bisect_left(self._moments, moments.rms - slack, key=lambda known: known.rms)
-        for known in self._moments[start : start + 256]:
-            if known.rms > moments.rms + slack:
-                break
-            if abs(known.mean - moments.mean) <= slack and abs(known.peak - moments.peak) <= max(
-                slack, _SAME_MOMENTS * abs(known.peak)
-            ):
-                return True
-        return False
+        start, end = (
+            bisect_left(self._moments, moments.rms * (1 + slack), key=lambda known: known.rms)
+            for slack in (-SAME_MOMENTS, SAME_MOMENTS)
+        )
+        return any(map(moments.near, self._moments[start:end]))
 
     def _shelf(self, value: Value) -> _Shelf:
         key = (value.shape, value.hidden is None)

@@ -41,11 +41,11 @@ def crossed_siblings(trace: Trace, anchors: Anchors) -> Pins:
             groups[frame.parent, view.value.content].append(frame)
     troubled: set[Frame] = set()
     for site in trace.failures:
-        for frame in (site.supplier, site.item.maker):
-            troubled.update(list(frame.lineage())[:3] if frame else ())
+        for start in (site.supplier, site.item.maker or site.supplier):
+            troubled.update(list(start.lineage())[:3])
     parents = {frame.parent for frame in troubled}
     usual = {
-        frame.node.pattern: _paired(frame).node.name
+        (frame.node.pattern, frame.node.name): _paired(frame).node.name
         for (parent, _), frames in groups.items()
         if parent not in troubled and parent.parent not in troubled - parents
         for frame in frames
@@ -68,15 +68,17 @@ def _paired(frame: Frame) -> Call:
     return frame.anchor.calls[0]
 
 
-def _by_evidence(frames: list[Frame], takers: list[Call], usual: dict[str, str]) -> list[Call]:
+def _by_evidence(
+    frames: list[Frame], takers: list[Call], usual: dict[tuple[str, str], str]
+) -> list[Call]:
     names = {call.node.name: call for call in takers}
     roles = {role: call for name, call in names.items() if (role := role_of(name))}
     for choice in (
-        [names.get(usual.get(frame.node.pattern, "")) for frame in frames],
+        [names.get(usual.get((f.node.pattern, f.node.name), "")) for f in frames],
         [names.get(f.node.name) or roles.get(role_of(f.node.name) or "") for f in frames],
     ):
-        calls = [call for call in choice if call]
-        if len(set(calls)) == len(frames):
+        calls = [call or _paired(frame) for call, frame in zip(choice, frames, strict=True)]
+        if any(choice) and len(set(calls)) == len(frames):
             return calls
     # One weight is held twice, so one of its holders is wrong: go by the order of the calls.
     doubled = any(frame.anchor and frame.anchor.misplaced for frame in frames)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from parity.result import Bound, Culprit, Measurement, Result
+from parity.result import Bound, Culprit, Measurement, Result, passing_limit
 
 _MOST_CULPRITS = 12
 _MOST_LISTED = 6
@@ -24,6 +24,7 @@ def describe(result: Result) -> str:
         lines += _culprit(culprit)
     if rest := result.culprits[_MOST_CULPRITS:]:
         lines.append(f"  and {len(rest)} more: {_some(_path(culprit.path) for culprit in rest)}")
+    lines += _downstream(result) if result.culprits else ()
     told = "\n".join(culprit.explanation for culprit in result.culprits)
     problems = [problem.message for problem in result.problems if problem.message not in told]
     lines += [f"  {line}" for message in problems[:_MOST_LISTED] for line in message.splitlines()]
@@ -81,6 +82,18 @@ def _culprit(culprit: Culprit) -> Iterator[str]:
         last.append(f"A limit of {culprit.passing_limit:.1e} would have passed.")
     if last:
         yield f"    {' '.join(last)}"
+
+
+def _downstream(result: Result) -> Iterator[str]:
+    over = [
+        layer.accumulated_limit.judged(layer.accumulated)
+        for layer in result.layers
+        if layer.accumulated and not layer.accumulated_limit.admits(layer.accumulated)
+    ]
+    if over:
+        limit = passing_limit(max(over))
+        advice = f"; {limit:.1e} would have passed" if limit else ""
+        yield f"  As a result, {_count(len(over), 'layer')} missed the accumulated limit{advice}."
 
 
 def _environment(result: Result) -> str:

@@ -12,7 +12,7 @@ from parity.capture.masks import is_mask
 from parity.capture.probes import identical, signature
 from parity.judging.measure import exact, holds_masked_scores, measure
 from parity.pairing.channels import broadcast
-from parity.pairing.layouts import Layout, View
+from parity.pairing.layouts import Layout, View, layouts
 from parity.pairing.search import Match
 from parity.records import Array, Moments, Shape, Value
 from parity.result import DIFFERENT_BEHAVIOUR, Measurement
@@ -46,7 +46,7 @@ class Checker:
         self._trace = trace
         self._noise = bench.limits.noise
         self._items: dict[tuple[Shape, bytes], Item] = {}
-        self._usual: dict[tuple[Shape, Shape], Layout] = {}
+        self._usual: dict[tuple[Shape, Shape | None], Layout] = {}
         self.time = 0
         """The place in the recording that the port has reached."""
 
@@ -81,7 +81,8 @@ class Checker:
         if item.born == seen.site.index and (item.view is None or item.mask):
             item.checksum = _checksum(seen.array)
             if item.is_data and self._bench.recording.moments:
-                item.rearranged = self._search.holds_same_numbers(Moments.of(seen.array))
+                found = Moments.with_and_without(seen.array, self._bench.padding.hidden(item.shape))
+                item.rearranged = any(map(self._search.holds_same_numbers, found))
 
     def replaced(self, seen: Sighting, array: Array) -> None:
         """From now on this array stands for the sighting's item."""
@@ -94,9 +95,10 @@ class Checker:
 
     def recognise(self, seen: Sighting) -> None:
         """Look for the tensor among the reference's. Not finding it is no failure."""
-        if seen.item.is_data and seen.item.born == seen.site.index and not seen.site.view:
-            if not seen.site.left and (found := self._find(seen)):
-                self._settle(seen, *found, certain=True)
+        site = seen.site
+        new = site.item.is_data and site.item.born == site.index
+        if new and not site.view and not site.left:
+            self._accept(seen, self._nearby(seen), anchored=False)
 
     def fits(self, seen: Sighting, values: Iterable[Value]) -> bool:
         matches = self._search.views(seen.array, values)
@@ -115,12 +117,12 @@ class Checker:
                 return
             hidden = self._bench.padding.hidden(item.shape, item.floating)
             matches = self._search.views(seen.array, [value, *broadcast(value, item.shape, hidden)])
-            if found := self._confirm(seen, matches):
-                return self._settle(seen, *found, certain=True, anchored=True)
+            if self._accept(seen, matches, anchored=True):
+                return
             groups.append(matches)
         if not tried:
             return
-        other = self._find(seen) if item.is_data and not item.view else None
+        other = None if item.view else self._confirm(seen, self._nearby(seen))
         known = item.view or (other and other[0])
         onward = site.side == "output" and not certain
         if onward and known and known.value.time > tried[0].time:
@@ -130,9 +132,7 @@ class Checker:
             return self._misshapen(seen, tried[0], certain)
         distance, view = min(matches, key=lambda match: match[0])
         if distance >= DIFFERENT_BEHAVIOUR:  # nearness says nothing: go by custom
-            first = matches[0][1]
-            usual = self._usual.get((item.shape, first.value.shape), first.layout)
-            view = View(first.value, usual)
+            view = self._customary(item.shape, matches[0][1].value)
         if onward:  # the cell may also do the next step, such as the activation
             view = self.nearest_after(seen, tried[0].time, distance / 10) or view
         found = view, measure(view.align(seen.array), view.value)
@@ -164,10 +164,21 @@ class Checker:
                 return view
         return None
 
-    def _find(self, seen: Sighting) -> tuple[View, Measurement] | None:
-        return self._confirm(
-            seen, self._search.nearby(seen.array, self.time, _PROBED * self._noise)
-        )
+    def _customary(self, shape: Shape, value: Value) -> View:
+        """The value in the layout that such tensors have had so far."""
+        possible = layouts(shape, value.shape)
+        seen = (self._usual.get((shape, theirs)) for theirs in (value.shape, None))
+        return View(value, next((way for way in seen if way and way in possible), possible[0]))
+
+    def _nearby(self, seen: Sighting) -> list[Match]:
+        within = _PROBED * self._noise
+        return self._search.nearby(seen.array, self.time, within) if seen.item.is_data else []
+
+    def _accept(self, seen: Sighting, matches: list[Match], anchored: bool) -> bool:
+        """Take the tensor for the one of these values that it equals but for rounding, if any."""
+        if found := self._confirm(seen, matches):
+            self._settle(seen, *found, certain=True, anchored=anchored)
+        return found is not None
 
     def _confirm(self, seen: Sighting, matches: list[Match]) -> tuple[View, Measurement] | None:
         close = [match for match in matches if match[0] <= _PROBED * self._noise]
@@ -194,14 +205,13 @@ class Checker:
         is_other_value: bool = False,
     ) -> None:
         site, item = seen.site, seen.item
-        if self._bench.limits.own(item.maker and item.maker.node).admits(found):
+        if self._bench.limits.own(item.cell).admits(found):
             site.anchored = anchored
-            self._usual[item.shape, view.value.shape] = view.layout
-            self._trace.reproduce(view.value)
-            self.time = max(self.time, view.value.time)
             if item.view is None:
                 item.view, item.own = view, found
-            seen.replacement = self._replacement(item, seen.array, item.view, found)
+            self._usual[item.shape, view.value.shape] = self._usual[item.shape, None] = view.layout
+            self._reach(view.value)
+            seen.replacement = self._replacement(item, seen.array, view, found)
         elif site.key in self._trace.plan.leave and not certain:
             site.left = True
         else:
@@ -213,8 +223,11 @@ class Checker:
         seen.site.failure = mismatch
         seen.site.anchored = False
         seen.replacement = view.restore(view.value.load())
-        self._trace.reproduce(view.value)
-        self.time = max(self.time, view.value.time)
+        self._reach(view.value)
+
+    def _reach(self, value: Value) -> None:
+        self._trace.reproduce(value)
+        self.time = max(self.time, value.time)
 
     def _replacement(
         self, item: Item, array: Array, view: View, found: Measurement

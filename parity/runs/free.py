@@ -3,18 +3,24 @@
 from __future__ import annotations
 
 from collections import Counter
+from concurrent.futures import Future
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from parity import trees
+from parity.chunks import CHUNK, meanwhile
 from parity.errors import ModelError
-from parity.frameworks.adapter import Arguments
+from parity.frameworks.adapter import Adapter, Arguments
 from parity.judging.measure import measure
+from parity.pairing.layouts import View
 from parity.pairing.outputs import Alignment, align
-from parity.records import Node
+from parity.records import Array, Node
 from parity.result import Measurement
 from parity.runs.bench import Bench
 from parity.runs.trace import Item, Site, Trace
+
+_MOST_WAITING = 4
 
 
 @dataclass
@@ -23,18 +29,20 @@ class FreeRun:
     """The accumulated error at the isolated pass's sites."""
     alignment: Alignment = field(default_factory=Alignment)
     finals: dict[str, tuple[trees.Slot, Measurement]] = field(default_factory=dict)
-    calls: Counter[Node] = field(default_factory=Counter)
     error: ModelError | None = None
 
 
 def run_free(bench: Bench, trace: Trace | None) -> FreeRun:
     """Measure at the sites that ``trace`` paired. Without one, nothing inside is watched."""
     port, run = bench.port, FreeRun()
+    watcher = _Watcher(port, trace) if trace else None
     try:
-        result = port.run(bench.feed.for_model(port), trace and _Watcher(bench, trace, run))
+        result = port.run(bench.feed.for_model(port), watcher)
     except ModelError as error:
         run.error = error
         return run
+    finally:
+        run.measurements = watcher.measurements() if watcher else {}
     run.alignment = align(bench.recording.result, result, port.tensor_type)
     for pair in run.alignment.pairs:
         if pair.name not in run.alignment.mismatches and pair.value.size:
@@ -44,16 +52,18 @@ def run_free(bench: Bench, trace: Trace | None) -> FreeRun:
 
 
 class _Watcher:
-    def __init__(self, bench: Bench, trace: Trace, run: FreeRun) -> None:
-        self._port = bench.port
-        self._run = run
+    def __init__(self, port: Adapter, trace: Trace) -> None:
+        self._port = port
         self._frames = {(frame.node, frame.number): frame for frame in trace.frames}
+        self._numbers = Counter[Node]()
         self._open: list[int] = []
-        self._measured: dict[Item, Measurement] = {}
+        self._subjects: dict[Site, Site | Item] = {}
+        self._measured: dict[Site | Item, Measurement | Future[Measurement]] = {}
+        self._queue: list[Future[Measurement]] = []
 
     def enter(self, node: Node, arguments: Arguments) -> Arguments:
-        self._open.append(self._run.calls[node])
-        self._run.calls[node] += 1
+        self._open.append(self._numbers[node])
+        self._numbers[node] += 1
         return arguments
 
     def leave(self, node: Node, result: Any) -> Any:
@@ -61,14 +71,25 @@ class _Watcher:
         tensors = dict(trees.leaves(result, self._port.tensor_type))
         for site in frame.outputs if frame else ():
             view, tensor = site.view, tensors.get(site.slot)
-            if view is None or tensor is None or tuple(tensor.shape) != view.layout.shape:
-                continue
-            found = None if site.failure else self._measured.get(site.item)
-            found = found or measure(view.align(self._port.to_numpy(tensor)), view.value)
-            self._run.measurements[site] = found
-            if not site.failure:  # a tensor that is only handed on is measured once
-                self._measured[site.item] = found
+            if view and tensor is not None and tuple(tensor.shape) == view.layout.shape:
+                # A tensor that is only handed on is measured once.
+                subject = self._subjects[site] = site if site.failure else site.item
+                if subject not in self._measured:
+                    self._measured[subject] = self._measure(self._port.to_numpy(tensor), view)
         return result
 
     def abandon(self) -> None:
         self._open.pop()
+
+    def measurements(self) -> dict[Site, Measurement]:
+        found = {site: self._measured[subject] for site, subject in self._subjects.items()}
+        return {site: m.result() if isinstance(m, Future) else m for site, m in found.items()}
+
+    def _measure(self, array: Array, view: View) -> Measurement | Future[Measurement]:
+        if array.size < CHUNK:
+            return measure(view.align(array), view.value)
+        if len(self._queue) >= _MOST_WAITING:
+            self._queue.pop(0).result()
+        copy = view.align(array).copy()  # the port may go on to change it in place
+        self._queue.append(meanwhile(partial(measure, copy, view.value)))
+        return self._queue[-1]

@@ -92,9 +92,9 @@ class _Isolation:
         def fits(call: Call) -> bool:
             return first is not None and self._checker.fits(first, call.inputs.values())
 
-        given = first and first.site.view
+        given = first.site.view.value if first and first.site.view else None
         time = self._checker.time
-        return self._pairer.pair(frame.node, frame.number, given and given.value, fits, time)
+        return self._pairer.pair(frame.node, frame.number, given, fits, time)
 
     def _take(self, frame: Frame, anchor: Anchor) -> None:
         """Move on to the anchor's place in the recording, and count it to the enclosing calls."""
@@ -148,7 +148,7 @@ class _Isolation:
         elif fresh:
             fitting = [value for value in fresh if value.size == seen.array.size]
             checker.expect(seen, (fitting or fresh)[:1])
-        elif self._bench.recording.moments and given and _all_known(frame):
+        elif self._bench.recording.moments and given and frame.inputs_known:
             time = max(value.time for value in given)
             if view := checker.nearest_after(seen, time, DIFFERENT_BEHAVIOUR):
                 checker.expect(seen, [view.value])
@@ -157,7 +157,7 @@ class _Isolation:
         given = {
             site.view.value.content for site in frame.inputs if site.view and site.item.is_data
         }
-        if not given or not _all_known(frame):
+        if not given or not frame.inputs_known:
             return []
         return [
             call
@@ -200,7 +200,3 @@ class _Isolation:
 def _principal(sightings: list[Sighting]) -> list[Sighting]:
     """The inputs that carry activations or, for a cell that takes none, its indices."""
     return [seen for seen in sightings if seen.item.is_data] or sightings
-
-
-def _all_known(frame: Frame) -> bool:
-    return all(site.view for site in frame.inputs if site.item.is_data)

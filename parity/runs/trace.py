@@ -59,6 +59,10 @@ class Item:
         return math.prod(self.shape)
 
     @property
+    def cell(self) -> Node | None:
+        return self.maker.node if self.maker else None
+
+    @property
     def is_data(self) -> bool:
         return self.floating and self.mask is None
 
@@ -108,6 +112,15 @@ class Site:
         return self.frame if self.side == "output" else self.frame.parent or self.frame
 
     @property
+    def ends_leaf(self) -> bool:
+        """It is the result of a cell without parts whose inputs were right."""
+        return self.side == "output" and not self.frame.children and self.frame.inputs_known
+
+    @property
+    def error(self) -> Measurement | None:
+        return self.failure.measurement if self.failure else self.item.own
+
+    @property
     def view(self) -> View | None:
         return self.failure.expected if self.failure else self.item.view
 
@@ -131,6 +144,10 @@ class Frame:
     span: tuple[int, int] | None = None
     counterparts: list[Call] = field(default_factory=list)
     """The reference's calls that use the same weights, or else take the same input."""
+
+    @property
+    def inputs_known(self) -> bool:
+        return all(site.view for site in self.inputs if site.item.is_data)
 
     def lineage(self) -> Iterator[Frame]:
         """This call, then the calls around it."""

@@ -20,7 +20,7 @@ from parity.runs.trace import Plan, Site, SiteKey, Trace
 
 _GROSS = 1e-2
 _ROUNDS = 4
-_CLOSE_UP_CALLS = 40
+_CLOSE_UP_CALLS = 24
 _CLOSE_UP_BYTES = 64 << 20
 
 
@@ -31,12 +31,12 @@ def isolate(
     trace = _drop_boundaries(bench, run_isolated(bench, plan), excused)
     if not trace.failures and not trace.error:
         return trace
-    for trial in (
-        lambda: _replace_shapes(bench, trace),
-        lambda: _look_closer(bench, trace, record),
-    ):
-        if (better := trial()) is not trace:
-            trace = _drop_boundaries(bench, better, excused)
+    if (reshaped := _replace_shapes(bench, trace)) is not trace:
+        trace = _drop_boundaries(bench, reshaped, excused)
+    if (closer := _look_closer(bench, trace, record)) is not trace:
+        known = {site.key for site in trace.failures}
+        is_news = any(site.key not in known for site in closer.failures)
+        trace = _drop_boundaries(bench, closer, excused) if is_news else closer
     return _drop_echoes(bench, _uncross(bench, trace))
 
 
@@ -87,12 +87,14 @@ def _heals(
     excused: Collection[Node],
 ) -> bool:
     """Whether the port was better off with its own tensor than with the reference's."""
-    agreed = False
+    assert before.failure
+    agreed, due = False, before.failure.expected.value
     for later in map(trial.sites.__getitem__, range(site.index + 1, len(trial.sites))):
         if later.failure and not (agreed and later.key in failed):
             return False
-        if later.key in failed and (later.anchored or later.item.view):
-            if not later.left and not later.failure:
+        if (view := later.item.view) and not later.left and not later.failure:
+            catches_up = later.item.born == later.index and view.value is due
+            if later.key in failed or catches_up:
                 return True
         if agreed and (later.left or later.failure):
             break
@@ -104,12 +106,12 @@ def _heals(
             return True
     # Neither did any harm. A weighted cell still answers for its result, seen or not.
     answers = site.side == "output" and site.frame.anchor is not None
-    is_other_value = before.failure is not None and before.failure.is_other_value
-    return _lacks(site, excused) or (_is_gross(before) and (is_other_value or not answers))
+    harmless = before.failure.is_other_value or not answers
+    return _lacks(site, excused) or (_is_gross(before) and harmless)
 
 
 def _is_gross(site: Site) -> bool:
-    found = site.failure and site.failure.measurement
+    found = site.error
     return found is None or (found.error >= _GROSS and not found.non_finite)
 
 
@@ -120,11 +122,11 @@ def _lacks(site: Site, excused: Collection[Node]) -> bool:
 
 
 def _pattern(key: SiteKey) -> tuple[object, ...]:
-    return (key[0].pattern, key[0].kind, *key[2:])
+    return (key[0].pattern, key[0].name, key[0].kind, *key[2:])
 
 
 def _replace_shapes(bench: Bench, trace: Trace) -> Trace:
-    """Other shapes are usually another way to write the layer. In a failing port they may not be."""
+    """Another shape is mostly another way to write the layer. In a failing port it may not be."""
     if not any(site.misshapen and not site.view for site in trace.sites):
         return trace
     trial = run_isolated(bench, replace(trace.plan, reshape=True))
@@ -133,14 +135,14 @@ def _replace_shapes(bench: Bench, trace: Trace) -> Trace:
 
 
 def _look_closer(bench: Bench, trace: Trace, record: Callable[[CloseUp], Recording]) -> Trace:
-    """Record the reference's operators too, to check the tensors that no module's boundary shows."""
+    """Record the reference's operators too, to check tensors that no module's boundary shows."""
     failures = [site.failure for site in trace.failures if site.failure]
     unknown = {
         site.item
         for site in trace.sites
         if site.item.is_data and not site.view and site.item.born == site.index
     }
-    if not failures or not unknown:
+    if not unknown or all(site.ends_leaf and site.frame.counterparts for site in trace.failures):
         return trace
     calls: set[int] = set()
     modules = [call for call in bench.recording.calls if not call.operator]

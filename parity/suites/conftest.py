@@ -1,6 +1,7 @@
 """Parametrises the suites over the declared ports."""
 
 from collections.abc import Callable
+from typing import Any
 
 import pytest
 
@@ -34,7 +35,8 @@ def check(
     """Runs a comparison, hands its result to the summary, and fails the test unless it passed."""
 
     def run(comparison: Callable[[Settings], Result]) -> None:
-        outcome = request.node.stash[OUTCOME] = {"name": case.name, "error": "The test crashed."}
+        outcome: dict[str, Any] = {"name": case.name, "error": "The test crashed."}
+        request.node.stash[OUTCOME] = outcome
         try:
             result = comparison(settings_of(request.config))
         except ParityError as error:

@@ -1,0 +1,134 @@
+"""Blame for right tensors that arrive at the wrong place, and for masks that do not arrive."""
+
+from __future__ import annotations
+
+import inspect
+from itertools import pairwise, takewhile
+from typing import Any
+
+import numpy as np
+
+from parity.capture.probes import probe_indices
+from parity.pairing.siblings import role_of
+from parity.records import Call, Moments, Value, data
+from parity.runs.trace import Frame, Item, Mismatch, Site, Trace
+
+
+def left_out_step(site: Site, expected: Value, trace: Trace) -> Frame:
+    """A right tensor arrived where another was due: some cell on its way left out a step."""
+    item = site.item
+    consumers = list(site.supplier.lineage())
+    upstream = item.maker.lineage() if item.maker else ()
+    producers = list(takewhile(lambda frame: frame not in consumers, upstream))
+    top = (producers[-1].parent if producers else item.maker) or consumers[-1]
+    consumers = consumers[: consumers.index(top)]
+    for frame in consumers:  # it was given what is missing, and surely for a reason
+        if _could_have(frame, item, expected):
+            return frame
+    for passed in trace.sites[item.born + 1 : site.index]:
+        if passed.item is item and passed.side == "output" and _is_idle(passed.frame, expected):
+            return passed.frame
+    due = [frame for frame in producers if frame.children and _returns(frame, expected)]
+    if not due and not consumers and not top.node.builtin:
+        return top
+    chain = [top, *reversed(producers)]
+    chain = chain[chain.index(due[0]) :] if due else chain
+    for frame, inner in pairwise(chain):
+        delegates = frame.node.builtin or (len(frame.children) > 1 and not _computes(frame))
+        is_layer = inner.anchor is not None and inner.anchor.binding
+        if is_layer or not delegates or not _could_have(inner, item, expected):
+            return frame
+    return chain[-1]
+
+
+def _is_idle(frame: Frame, expected: Value) -> bool:
+    """It did nothing where a reference module made that value. Dropout is meant to do nothing."""
+    is_dropout = "drop" in frame.node.kind.__name__.lower()
+    return not frame.children and not is_dropout and _returns(frame, expected)
+
+
+def _returns(frame: Frame, value: Value) -> bool:
+    results = (result for call in frame.counterparts for result in call.outputs.values())
+    return any(result.content == value.content for result in results)
+
+
+def _computes(frame: Frame) -> bool:
+    """Whether its own code does arithmetic between its blocks, or only hands tensors on."""
+    blocks = [child for child in frame.children if child.children and child.span]
+    start = blocks[0].end if blocks else frame.start
+    return any(item.is_data and item.born >= start for item in frame.made)
+
+
+def _could_have(frame: Frame, item: Item, expected: Value) -> bool:
+    """Whether it had at hand the expected value, or the residual that ``item`` lacks."""
+    if not item.view or item.view.value.size != expected.size:
+        return False
+    indices = probe_indices(expected.size)
+    due, have = (value.load().take(indices) for value in (expected, item.view.value))
+    parts = [site for child in frame.children for site in child.outputs if not site.failure]
+    for site in (*frame.inputs, *parts):
+        if site.item is not item and site.view and site.view.value.size == expected.size:
+            other = site.view.value.load().take(indices)
+            gap = min(np.abs(due - other).max(), np.abs(due - other - have).max())
+            if gap <= 1e-4 * np.abs(due).max():
+                return True
+    return False
+
+
+def wrong_arguments(frame: Frame, expected: Value, trace: Trace) -> bool:
+    """Whether this cell without weights was given right tensors, but not the ones due."""
+    if frame.span or frame.parent is None or not frame.inputs:
+        return False
+    crossed = any(_contradicts(frame, frame.parent, site) for site in frame.inputs)
+    makers = expected.maker.children if expected.maker else []
+    bypassed = not frame.counterparts and any(_is_missed(call, frame, trace) for call in makers)
+    return crossed or bypassed
+
+
+def _contradicts(frame: Frame, caller: Frame, site: Site) -> bool:
+    """Whether an argument that is named for, say, the keys holds a projection of the values."""
+    name: Any = site.slot[0]
+    if isinstance(name, int):
+        construct: Any = getattr(frame.node.kind, "construct", None)
+        name = next(iter(list(inspect.signature(construct).parameters)[name + 1 :]), "")
+    role = role_of(name)
+    if not role or not site.view:
+        return False
+    given = Moments.of(site.view.value.load())
+    for sibling in caller.children:
+        results = [result.view.value for result in sibling.outputs if result.view]
+        if sibling.anchor and any(Moments.of(value.load()).near(given) for value in results):
+            source = role_of(sibling.anchor.calls[0].node.name) or role_of(sibling.node.name)
+            return source not in (role, None)
+    return False
+
+
+def _is_missed(call: Call, frame: Frame, trace: Trace) -> bool:
+    """Whether the reference does such a step as this cell, but on another tensor."""
+    inputs, outputs = data(call.inputs.values()), data(call.outputs.values())
+    sizes = {site.item.size for site in frame.outputs}
+    return (
+        not (call.operator or call.weights)
+        and len(inputs) == sum(site.item.is_data for site in frame.inputs)
+        and all(value.content in trace.reproduced for value in inputs)
+        and any(v.size in sizes and v.content not in trace.reproduced for v in outputs)
+    )
+
+
+def mask_lost(frame: Frame, mismatch: Mismatch) -> Frame | None:
+    """Who built a wrong mask for this cell, or had the right one and did not pass it on."""
+    masks = [site.item for site in frame.inputs if site.item.mask]
+    if any(item.mask == "carries" for item in masks):
+        return None
+    if inverted := [item for item in masks if item.mask == "inverted"]:
+        return inverted[0].maker
+    if not mismatch.padded_samples_only:
+        return None
+    makers = [item.maker for item in masks if item.maker]
+    return next(filter(_knows_padding, (frame, *makers, *frame.lineage())), None)
+
+
+def _knows_padding(frame: Frame) -> bool:
+    given = [site.item for site in frame.inputs]
+    lengths = (not item.floating and len(item.shape) == 1 and not item.mask for item in given)
+    return any(item.mask == "carries" for item in given) or any(lengths)
