@@ -1,0 +1,85 @@
+"""Device selection. Where a card is needed, MindSpore's functions are checked by signature only."""
+
+import inspect
+
+import mindspore as ms
+import pytest
+import torch
+from mindspore import ops
+
+import parity
+from parity.frameworks import mindspore_side, torch_side
+from parity.frameworks.devices import Device
+from tests.zoo.quick import X, cell, module
+
+
+@pytest.mark.parametrize(
+    ("text", "name"),
+    [("CPU", "cpu"), ("Ascend:1", "ascend:1"), (" gpu:0", "gpu:0"), ("cuda", "gpu")],
+)
+def test_spellings(text, name):
+    assert str(Device.parse(text)) == name
+
+
+@pytest.mark.parametrize("text", ["", "tpu", "ascend:", "ascend:-1", "gpu:one", "cpu:1"])
+def test_what_is_no_device(text):
+    with pytest.raises(parity.DeviceError, match="is not a device"):
+        Device.parse(text)
+
+
+@pytest.mark.parametrize("name", ["ascend:99", "gpu:99"])
+def test_an_absent_device_is_an_error_and_no_fall_back(name):
+    with pytest.raises(parity.DeviceError, match=f"port cannot run on {name}"):
+        parity.use_device(name)
+    with pytest.raises(parity.DeviceError, match=f"reference cannot run on {name}"):
+        torch_side.find_device(Device.parse(name))
+
+
+@pytest.mark.parametrize(
+    ("kind", "target", "fast"), [("ascend", "Ascend", "hf32"), ("gpu", "GPU", "tf32")]
+)
+def test_a_card_is_selected_then_made_exact_and_deterministic(monkeypatch, kind, target, fast):
+    calls = []
+
+    def spy(owner, name):
+        signature = inspect.signature(getattr(owner, name))
+        monkeypatch.setattr(owner, name, lambda *a: calls.append((name, *signature.bind(*a).args)))
+
+    context = getattr(ms.device_context, kind)
+    monkeypatch.setattr(context, "device_count", lambda: 2)
+    spy(ms, "set_device")
+    spy(ms, "set_deterministic")
+    spy(context.op_precision, f"matmul_allow_{fast}")
+    spy(context.op_precision, f"conv_allow_{fast}")
+    parity.use_device(f"{kind}:1")
+    assert calls == [
+        ("set_device", target, 1),
+        (f"matmul_allow_{fast}", False),
+        (f"conv_allow_{fast}", False),
+        ("set_deterministic", True),
+    ]
+    with pytest.raises(parity.DeviceError, match="finds 2 such devices"):
+        parity.use_device(f"{kind}:2")
+
+
+def test_the_reference_runs_without_tf32():
+    seen = []
+
+    def forward(s, x):
+        backends = torch.backends
+        seen.append((backends.cudnn.conv.fp32_precision, backends.cuda.matmul.fp32_precision))
+        return x * 2
+
+    before = torch.backends.cudnn.conv.fp32_precision
+    parity.compare(module(forward), cell(lambda s, x: x * 2), (X,))
+    assert seen == [("ieee", "ieee")]
+    assert torch.backends.cudnn.conv.fp32_precision == before
+
+
+def test_one_case_s_mindspore_state_does_not_reach_the_next():
+    gradient = ms.grad(lambda x: ops.softmax(x, -1).sum())
+    with mindspore_side.fresh_state():
+        gradient(ops.ones((1, 2, 1, 1)))  # MindSpore caches a backward graph that is wrong for more
+        ms.set_context(mode=ms.GRAPH_MODE)
+    assert ms.get_context("mode") == ms.PYNATIVE_MODE
+    assert abs(gradient(ops.ones((1, 2, 4, 4))).asnumpy()).max() < 1e-6

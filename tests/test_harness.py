@@ -1,0 +1,194 @@
+"""Declared ports, through the library, pytest and the command line."""
+
+import json
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+from mindspore import nn
+
+import parity
+from parity.cli import main
+from parity.harness.cases import Case, Settings
+from parity_models import bert, gpt2
+from tests.zoo import culprits
+
+CHECKOUT = Path(__file__).parents[1]
+ON_CPU = Settings.parse("cpu", "cpu", [])
+
+USER_PORTS = """
+import numpy as np, parity, torch
+from mindspore import nn
+
+def declare(name, activation):
+    return parity.Port(
+        name,
+        reference=lambda: torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.GELU()),
+        port=lambda: nn.SequentialCell(nn.Dense(8, 8), activation()),
+        inputs=(np.random.default_rng(0).normal(size=(4, 8)),),
+    )
+
+GOOD = declare("good", lambda: nn.GELU(approximate=False))
+BAD = declare("bad", nn.GELU)
+BROKEN = declare("broken", lambda: 1 / 0)
+"""
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    (tmp_path / "mine.py").write_text(USER_PORTS)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    yield tmp_path
+    sys.modules.pop("mine", None)
+
+
+@pytest.mark.parametrize("port", [bert.PORT, gpt2.PORT], ids=lambda port: port.name)
+def test_smoke_weights_are_seeded_and_no_norm_is_1_and_no_bias_0(port):
+    first, second = (Case(port).build()[0].state_dict() for _ in range(2))
+    for name, weight in first.items():
+        assert not np.isin(weight.numpy(), [0, 1]).any(), name
+        assert weight.equal(second[name])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("port", "approximate"), [(bert.PORT, True), (gpt2.PORT, False)], ids=["bert", "gpt2"]
+)
+def test_pretrained_checkpoints_pass_and_one_wrong_gelu_is_the_only_culprit(port, approximate):
+    reference, cell, inputs = Case(port, pretrained=True).build()
+    assert not inputs["attention_mask"].all()
+    result = parity.assert_parity(reference, cell, inputs, limits=port.limits)
+    assert not [layer for layer in result.unpaired if layer.type != "Dropout"]
+    cell.blocks[5].feed_forward.act = nn.GELU(approximate)
+    result = parity.compare(reference, cell, inputs, limits=port.limits)
+    assert culprits(result) == ["blocks.5.feed_forward.act"]
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "words"),
+    [
+        ({"weights": dict}, parity.CheckpointError, "is not a parameter of the port"),
+        (
+            {
+                "weights": lambda state: {
+                    k: v for k, v in bert.weights(state).items() if "beta" not in k
+                }
+            },
+            parity.CheckpointError,
+            "embeddings.norm.beta gets no value",
+        ),
+        (
+            {"weights": lambda state: {k: v.T for k, v in bert.weights(state).items()}},
+            parity.CheckpointError,
+            r"has shape \(500, 128\) and its value has \(128, 500\)",
+        ),
+        ({"weights": lambda state: state["nothing"]}, parity.ModelError, "weights function raised"),
+        ({"port": lambda config: None}, parity.UsageError, "must be an instance of mindspore"),
+        ({"port": nn.Tanh()}, parity.UsageError, "Leave out the call"),
+    ],
+)
+def test_a_wrong_declaration_says_what_is_wrong(change, error, words):
+    with pytest.raises(error, match=words):
+        Case(replace(bert.PORT, **change)).compare(ON_CPU)
+
+
+def test_an_unreachable_checkpoint(tmp_path):
+    case = Case(replace(bert.PORT, pretrained=tmp_path / "absent"), pretrained=True)
+    with pytest.raises(
+        parity.CheckpointError, match=r"(?s)reference of 'bert' cannot load.*folder"
+    ):
+        case.compare(ON_CPU)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "code", "words"),
+    [
+        (["bert"], 0, "PASSED bert"),
+        (["mine.py:GOOD", "--device", "CPU"], 0, "PASSED good"),
+        (["mine:good"], 0, "PASSED good"),
+        (["mine.py:BAD"], 1, "FAILED bad: 1 culprit"),
+        (["mine.py"], 2, "building the port raised ZeroDivisionError"),
+        (["mine.py:NONE"], 2, "It has: GOOD, BAD, BROKEN"),
+        (["yours.py:GOOD"], 2, "There is no file"),
+        (["Bert"], 2, "Did you mean 'bert'"),
+        (["mine.py:GOOD", "--pretrained"], 2, "No checkpoint is declared for good"),
+        (["bert", "--device=ascend:99"], 2, "cannot run on ascend:99"),
+        (["bert", "--reference-device=gpu:99"], 2, "reference cannot run on gpu:99"),
+        (["mine.py:GOOD", "--reports=mine.py"], 2, "Cannot write the results"),
+    ],
+)
+def test_the_command_s_exit_codes(project, capsys, arguments, code, words):
+    assert main(["check", *arguments]) == code
+    assert words in "".join(capsys.readouterr())
+
+
+def test_the_command_takes_limits_shows_progress_and_writes_results(project, capsys):
+    (project / "limits.toml").write_text('[[limit]]\ntype = "GELU"\nown = 1e-2\naccumulated = 1e-2')
+    assert main(["check", "mine.py:BAD", "--limits", "limits.toml"]) == 0
+    assert "bad: running the port isolated" in capsys.readouterr().err
+    assert [result.name for result in parity.load_results("reports/results.json")] == ["bad"]
+
+
+def run_pytest(*arguments, cwd):
+    command = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", *arguments]
+    done = subprocess.run(command, cwd=cwd, capture_output=True, text=True)
+    return done.returncode, done.stdout + done.stderr
+
+
+def test_a_user_s_ports_under_xdist_and_junit(project):
+    (project / "pytest.ini").write_text("[pytest]\nparity_ports = mine.py\n")
+    code, printed = run_pytest("--pyargs", "parity", "-n2", "--junitxml=junit.xml", cwd=project)
+    assert code == 1, printed
+    rows = printed.split("= parity =")[1].splitlines()[2:5]
+    assert [row.split()[:2] for row in rows] == [
+        ["broken", "NOT"],
+        ["bad", "DIVERGES"],
+        ["good", "agrees"],
+    ]
+    document = json.loads((project / "reports" / "results.json").read_text())
+    assert [result["passed"] for result in document["results"]] == [False, True]
+    assert [case["name"] for case in document["not_run"]] == ["broken"]
+    failures = [
+        failure.text for failure in ElementTree.parse(project / "junit.xml").iter("failure")
+    ]
+    assert len(failures) == 2
+    assert any("FAILED bad: 1 culprit" in text for text in failures)
+
+
+def test_this_checkout_s_short_spellings_offline(tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setenv("HF_HOME", str(tmp_path))
+    options = ["--port", "gpt2", "--device=Cpu", f"--reports={tmp_path}"]
+    code, printed = run_pytest("parity/", *options, cwd=CHECKOUT)
+    assert code == 0, printed
+    assert [result.name for result in parity.load_results(tmp_path / "results.json")] == ["gpt2"]
+
+
+@pytest.mark.parametrize("workers", ["0", "2"])
+def test_an_absent_device_stops_pytest_with_one_message(workers):
+    code, printed = run_pytest("parity/", "--device=Ascend:99", "-n", workers, cwd=CHECKOUT)
+    assert code == pytest.ExitCode.USAGE_ERROR
+    (line,) = printed.strip().splitlines()
+    assert "The port cannot run on ascend:99" in line
+
+
+def test_the_plugin_does_nothing_in_an_unrelated_project(tmp_path):
+    (tmp_path / "conftest.py").write_text(
+        "def pytest_addoption(parser): parser.addoption('--device')"
+    )
+    (tmp_path / "test_other.py").write_text("""
+import sys
+def test_light():
+    assert "parity.plugin" in sys.modules
+    assert not {"torch", "mindspore", "numpy", "transformers"} & set(sys.modules)
+""")
+    others = ["-p", "no:hypothesispytest", "-p", "no:huggingface_hub"]
+    code, printed = run_pytest("-q", "--device=tpu", *others, cwd=tmp_path)
+    assert code == 0, printed
+    assert "parity" not in printed
+    assert not (tmp_path / "reports").exists()
