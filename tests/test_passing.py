@@ -246,20 +246,21 @@ def test_the_users_hooks_stay_and_count():
     assert parity.compare(reference, port, (X,)).passed
 
 
-class Compiled(nn.Cell):
-    def __init__(self, inner):
-        super().__init__()
-        self.inner = inner
-
-    @ms.jit
-    def construct(self, x):
-        return self.inner(x)
-
-
+@pytest.mark.parametrize("mode", ["ast", "bytecode"])
 @pytest.mark.parametrize(("approximate", "wrong"), [(False, []), (True, ["inner.1"])])
-def test_a_compiled_port_is_still_seen_layer_by_layer(approximate, wrong):
+def test_a_compiled_port_is_still_seen_layer_by_layer(approximate, wrong, mode):
+    class Compiled(nn.Cell):
+        def __init__(self, inner):
+            super().__init__()
+            self.inner = inner
+
+        @ms.jit(capture_mode=mode)
+        def construct(self, x):
+            return self.inner(x)
+
     reference, port = mlp(approximate=approximate)
     result = parity.compare(reference, Compiled(port), (X,))
+    assert result.passed == (not wrong)
     assert culprits(result) == wrong
     assert result.environment.mode == "jit"
     assert len(result.layers) == 5

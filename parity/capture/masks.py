@@ -18,6 +18,7 @@ _BLOCKING = -100.0
 """Added to an attention score, this much leaves nothing after the softmax."""
 
 _KEEPS = re.compile(r"(^|\.)((decoder|encoder)_)?attention_mask$")
+_TARGET = re.compile(r"(^|\.)(decoder|dec|tgt|trg|target)(?![a-z])")
 _HIDES = re.compile(r"key_padding_mask$")
 _EITHER = re.compile(
     r"(^|\.)((src|tgt|source|target|input|token|key|seq)_)?"
@@ -49,14 +50,18 @@ class Padding:
         self._channels = channels
         self._by_shape: dict[Shape, Array | None] = {}
         self.masks: dict[Shape, Array] = {}
-        for name, array in inputs.items():
-            if (hidden := _hidden_by(name, array)) is not None:
-                # Source and target of one length cannot be told apart: hide what both hide.
-                self.masks[array.shape] = hidden & self.masks.get(array.shape, True)
-        if not any(re.search("(decoder|tgt|target).*mask", name) for name in inputs):
-            for name, array in inputs.items():
-                if re.match("decoder|tgt|target", name):
-                    self.masks.pop(array.shape[:2], None)
+        found = {
+            name: hidden
+            for name, array in inputs.items()
+            if (hidden := _hidden_by(name, array)) is not None
+        }
+        # Source and target of one length cannot be told apart: hide only what both hide.
+        if not any(map(_TARGET.search, found)):
+            for name in filter(_TARGET.search, inputs):
+                found[name] = np.zeros(inputs[name].shape[:2], bool)
+                found[f"{name}, sequence first"] = found[name].T
+        for hidden in found.values():
+            self.masks[hidden.shape] = hidden & self.masks.get(hidden.shape, True)
         self.masks = {shape: hidden for shape, hidden in self.masks.items() if hidden.any()}
 
     def hidden(self, shape: Shape, floating: bool = True) -> Array | None:

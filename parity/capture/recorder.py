@@ -99,8 +99,7 @@ class _Recorder:
             if array.dtype.kind != "f" or not array.size or reference.weight_in(tensor):
                 continue
             self._operators[module] += 1
-            for moments in Moments.with_and_without(array, self._padding.hidden(array.shape)):
-                self._recording.moments.append((array.size, moments))
+            self._summarise(array, close_up)
             if tensors and reference.rearranges(tensors[0], tensor):
                 continue  # a reshape or transposition, which pairing sees through
             wanted = array.size in close_up.sizes or weights
@@ -115,6 +114,14 @@ class _Recorder:
             self._begin(call)
             call.outputs = self._values(tensor, module, label, provisional=True)
             call.end = len(self._recording.values)
+
+    def _summarise(self, array: Array, close_up: CloseUp) -> None:
+        parts = [array]
+        if array.ndim == 4 and array.size // array.shape[1] in close_up.sizes:
+            parts += list(array.swapaxes(0, 1))  # the port may have a cell for each head
+        for part in parts:
+            found = Moments.with_and_without(part, self._padding.hidden(part.shape))
+            self._recording.moments += [(part.size, moments) for moments in found]
 
     def finish(self, result: Any) -> Recording:
         recording = self._recording

@@ -94,6 +94,9 @@ class Adapter(ABC):
     def _wait(self) -> None:
         """Raise now any error of an operator that was launched asynchronously."""
 
+    def _eager_method(self, part: Any) -> Any:
+        return getattr(part, self.method)
+
     def _watchable(self, part: Any) -> bool:
         return True
 
@@ -205,7 +208,7 @@ class Adapter(ABC):
     def _watch(
         self, node: Node, observer: Observer, raised: list[tuple[BaseException, Node]]
     ) -> Callable[..., Any]:
-        method = getattr(self.parts[node], self.method)
+        method = self._eager_method(self.parts[node])
 
         def watched(*args: Any, **kwargs: Any) -> Any:
             arguments = observer.enter(node, {**dict(enumerate(args)), **kwargs})

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import logging
 import os
 import sys
@@ -9,7 +10,7 @@ import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from types import FrameType
+from types import FrameType, MethodType
 from typing import Any
 
 import mindspore as ms
@@ -228,6 +229,13 @@ class MindSporeAdapter(Adapter):
             reference, before = self._rebound.popitem()[1]
             if (tensor := reference()) is not None:
                 tensor.assign_value(before)
+
+    def _eager_method(self, part: Any) -> Any:
+        """``MS_JIT`` does not switch off jit's bytecode and trace modes."""
+        method = part.construct
+        if isinstance(method, MethodType) and _is_compiled(method):
+            return MethodType(inspect.unwrap(method.__func__), part)
+        return method
 
     def _wait(self) -> None:
         _EXECUTOR.sync()

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
-from parity.judging.routing import left_out_step, mask_lost, wrong_arguments
+from parity.judging.routing import left_out_step, mask_lost, unfinished, wrong_arguments
 from parity.judging.twins import Twins
-from parity.records import Node
+from parity.records import Call, Node
 from parity.runs.bench import Bench
 from parity.runs.trace import Frame, Item, Mismatch, Site, Trace
 
@@ -67,6 +67,8 @@ class _Tracer:
     def blame(self, site: Site, after: int) -> tuple[Frame, Site | None]:
         frame, item, failure = site.frame, site.item, site.failure
         assert failure
+        if item.mask and item.maker and item.born == site.index and failure.certain:
+            return item.maker, site
         if site.ends_leaf and frame.parent and frame.counterparts:
             expected = failure.expected.value
             if self._called_for_another(frame) or wrong_arguments(frame, expected, self._trace):
@@ -88,6 +90,12 @@ class _Tracer:
         culprit = self._behind(maker, site, failure)
         if not culprit and wrong_arguments(maker, failure.expected.value, self._trace):
             return maker.parent or maker, maker.inputs[0]
+        if not culprit and not maker.span and not maker.counterparts:
+            culprit = unfinished(maker, self._trace)
+        if (
+            not culprit and not maker.inputs_known
+        ):  # the framework's cells are not blamed on a guess
+            culprit = next((outer for outer in maker.lineage() if not outer.node.builtin), None)
         return culprit or maker, self._trace.sites[item.born]
 
     def _called_for_another(self, frame: Frame) -> bool:
@@ -99,11 +107,20 @@ class _Tracer:
 
     def _behind(self, frame: Frame, site: Site, failure: Mismatch) -> Frame | None:
         """Who let this call down: a part with wrong weights, or whoever owed it the mask."""
-        for child in frame.children:
-            corrected = any(output.failure for output in child.outputs)
-            if child.node in self._unloaded and child.start < site.index and not corrected:
-                return child
+        tied = failure.expected.value.maker
+        for part in _parts(frame) if self._unloaded else ():
+            corrected = any(output.failure for output in part.outputs)
+            used_again = tied is not None and any(self._shares(c, tied) for c in part.counterparts)
+            is_wrong = part.node in self._unloaded and part.start < site.index
+            if is_wrong and (used_again or not corrected):
+                return part
         return mask_lost(frame, failure)
+
+    def _shares(self, call: Call, other: Call) -> bool:
+        """Whether two modules are tied, as an embedding and a language-model head are."""
+        links = self._bench.links
+        held = {links[weight].digest for weight in call.weights if links[weight].is_matrix}
+        return call is not other and any(links[weight].digest in held for weight in other.weights)
 
     def _first_wrong(self, item: Item, unverifiable: Collection[Item]) -> Item:
         """Follow unexplained tensors upstream, to the one that was made from right ones."""
@@ -133,12 +150,28 @@ class _Tracer:
             return False
         if source.born >= item.born:
             return False
-        if maker.node.builtin or source.maker.anchor:
+        if (cell := source.maker).anchor and not cell.children:
+            # A cell with the right weights that could not be checked is no suspect for that.
+            checkable = any(site.anchored for site in cell.inputs) or cell.anchor.misplaced
+            return checkable or cell.node in self._unloaded or any(s.left for s in cell.outputs)
+        if maker.node.builtin or cell.anchor:
             return True
         earlier = [child for child in maker.children if child.start < child.end <= item.born]
         if earlier and any(site.item is source for site in earlier[-1].outputs):
-            return True
+            peers = [child for child in earlier if child.node.kind is earlier[-1].node.kind]
+            if not any(
+                s.item.is_data and not s.item.explained for p in peers[:-1] for s in p.outputs
+            ):
+                return True
         return source.size in self._bench.search.sizes and source not in unverifiable
+
+
+def _parts(frame: Frame) -> Iterator[Frame]:
+    """The calls inside it, but for those in blocks whose results were right."""
+    for child in frame.children:
+        yield child
+        if not any(site.view for site in child.outputs):
+            yield from _parts(child)
 
 
 def _made_right(frame: Frame) -> bool:

@@ -21,6 +21,8 @@ class Charge:
 
     faults: list[Fault] = field(default_factory=list)
     weights: list[LoneWeight] = field(default_factory=list)
+    misplaced: bool = False
+    """It holds the weights of another layer."""
     other: list[tuple[str, str]] = field(default_factory=list)
     """Causes and their explanations, for what no single tensor shows."""
 
@@ -49,7 +51,7 @@ def _culprit(node: Node, charge: Charge, frame: Frame | None, limit: Bound) -> C
     frame = worst.culprit if worst else frame
     found = worst.mismatch.measurement if worst else None
     reasons = [("weight-not-loaded", lone.sentence) for lone in charge.weights]
-    if frame and holds_anothers_weights(frame):
+    if charge.misplaced:
         reasons.insert(0, ("weight-swapped", "It holds the weights of another reference layer."))
     about_weights = bool(reasons)
     if worst:
@@ -75,12 +77,6 @@ def _culprit(node: Node, charge: Charge, frame: Frame | None, limit: Bound) -> C
     )
 
 
-def holds_anothers_weights(frame: Frame) -> bool:
-    anchor = frame.anchor
-    wrong = any(site.failure or not site.view for site in frame.outputs)
-    return anchor is not None and anchor.misplaced and wrong
-
-
 def _describe(fault: Fault, found: Measurement | None) -> str:
     site = fault.site
     if site.frame is fault.culprit:
@@ -93,6 +89,8 @@ def _describe(fault: Fault, found: Measurement | None) -> str:
         shape = fault.mismatch.expected.value.shape
         return f"{tensor} has shape {site.item.shape}; the reference's has {shape}."
     at = list(found.max_abs_at)
+    if site.item.mask and site.item.born == site.index and fault.mismatch.certain:
+        return f"{tensor} is a mask that blocks other pairs than the reference's, such as {at}."
     if found.non_finite:
         return (
             f"{tensor} differs from the reference's in {found.non_finite} NaN or infinite "

@@ -75,6 +75,19 @@ def _could_have(frame: Frame, item: Item, expected: Value) -> bool:
     return False
 
 
+def unfinished(frame: Frame, trace: Trace) -> Frame | None:
+    """The block that gave this cell its input, if it stopped short of its counterpart's result."""
+    for site in frame.inputs:
+        item = site.item
+        blocks = [block for block in item.maker.lineage() if block.children] if item.maker else []
+        for block in blocks if item.view else ():
+            results = [v for call in block.counterparts[:1] for v in data(call.outputs.values())]
+            returned = any(result.item is item for result in block.outputs)
+            if returned and results and results[0].content not in trace.reproduced:
+                return left_out_step(site, results[0], trace)
+    return None
+
+
 def wrong_arguments(frame: Frame, expected: Value, trace: Trace) -> bool:
     """Whether this cell without weights was given right tensors, but not the ones due."""
     if frame.span or frame.parent is None or not frame.inputs:
@@ -94,6 +107,9 @@ def _contradicts(frame: Frame, caller: Frame, site: Site) -> bool:
     role = role_of(name)
     if not role or not site.view:
         return False
+    maker = site.view.value.maker
+    if maker and (source := role_of(maker.node.name)):
+        return source != role
     given = Moments.of(site.view.value.load())
     for sibling in caller.children:
         results = [result.view.value for result in sibling.outputs if result.view]

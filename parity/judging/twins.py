@@ -40,7 +40,7 @@ class Twins:
         self._sound: dict[Hashable, list[Frame]] = defaultdict(list)
         for frame in trace.frames:
             if frame.children and frame.end and frame not in unsound:
-                for key in self._keys(frame.node):
+                for key in self._keys(frame):
                     self._sound[key].append(frame)
 
     def consult(self, failure: Site, after: int) -> TwinEvidence:
@@ -59,11 +59,13 @@ class Twins:
     def _code_of(self, node: Node) -> int:
         return hash((node.kind, *((child.name, self._code(child)) for child in node.children)))
 
-    def _keys(self, node: Node) -> list[Hashable]:
-        return [(self._code(node), node.pattern), (self._code(node), node.parent)]
+    def _keys(self, frame: Frame) -> list[Hashable]:
+        node = frame.node
+        alike = (self._code(node), tuple(site.slot for site in frame.inputs))
+        return [(alike, node.pattern), (alike, node.parent)]
 
     def _twin(self, frame: Frame) -> Frame | None:
-        for key in self._keys(frame.node) if frame.children else ():
+        for key in self._keys(frame) if frame.children else ():
             if others := [other for other in self._sound.get(key, ()) if other is not frame]:
                 return min(others, key=lambda other: abs(other.start - frame.start))
         return None

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 from parity.judging.blame import Fault, find_faults
-from parity.judging.culprits import Charge, holds_anothers_weights, name_culprits
+from parity.judging.culprits import Charge, name_culprits
 from parity.judging.layers import layer_records, unpaired_layers
 from parity.judging.limits import select
 from parity.judging.weights import lone_weights
@@ -24,7 +24,7 @@ from parity.result import (
 )
 from parity.runs.bench import Bench
 from parity.runs.free import FreeRun
-from parity.runs.trace import Trace
+from parity.runs.trace import Frame, Trace
 
 
 @dataclass(frozen=True)
@@ -52,19 +52,22 @@ def judge(
     problems: list[Problem] = []
     notes = list(final.alignment.notes)
 
-    for lone in lone_weights(bench.links, root, bench.recording.root, trace, excused.weights):
+    for lone in lone_weights(bench.links, root, bench.recording, trace, excused.weights):
         if lone.cell:
             charges[lone.cell].weights.append(lone)
         else:
             problems.append(Problem("weight", lone.sentence))
     found = find_faults(bench, trace, set(charges))
     faults = [fault for fault in found if not _tolerated(fault, bench, excused)]
+    ran = {frame.node for frame in trace.frames}
     for fault in faults:
-        charges[fault.culprit.node].faults.append(fault)
+        # A part that is never called, as attention's out_proj, answers for its own wrong weights.
+        idle = (part for part in fault.culprit.node.children if part not in ran and part in charges)
+        charges[next(idle, fault.culprit.node)].faults.append(fault)
     redirected = {fault.site.frame for fault in found if fault.culprit is not fault.site.frame}
     for frame in trace.frames:
-        if holds_anothers_weights(frame) and frame not in redirected:
-            charges.setdefault(frame.node, Charge())
+        if found and _holds_anothers_weights(frame) and frame not in redirected:
+            charges[frame.node].misplaced = True
 
     mismatches = final.alignment.mismatches
     known = [*mismatches, *final.finals]
@@ -106,6 +109,11 @@ def judge(
         problems=problems,
         notes=notes,
     )
+
+
+def _holds_anothers_weights(frame: Frame) -> bool:
+    wrong = any(site.failure or (frame.inputs_known and not site.view) for site in frame.outputs)
+    return frame.anchor is not None and frame.anchor.misplaced and wrong
 
 
 def _tolerated(fault: Fault, bench: Bench, excused: Excused) -> bool:

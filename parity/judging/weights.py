@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 from parity.pairing.fingerprints import Fingerprint, Links
-from parity.records import Node, Weight
+from parity.records import Node, Recording, Weight
 from parity.runs.trace import Trace
 
 
@@ -30,8 +30,9 @@ class LoneWeight:
 
 
 def lone_weights(
-    links: Links, port: Node, reference: Node, trace: Trace, excused: Collection[str]
+    links: Links, port: Node, recording: Recording, trace: Trace, excused: Collection[str]
 ) -> list[LoneWeight]:
+    reference, called = recording.root, {call.node for call in recording.calls}
     partners: dict[Node, list[Node]] = defaultdict(list)
     failed = {site.frame.node for site in trace.failures if site.side == "output"}
     for frame in trace.frames:
@@ -58,6 +59,8 @@ def lone_weights(
                     yield node, weight, 1, 1
 
     def should_hold(module: Node, weight: Weight) -> Sequence[Node | None]:
+        while not partners[module] and module.parent and module not in called:
+            module = module.parent
         cells = partners[module]
         mark = links[weight]
         lacking = [
@@ -75,7 +78,8 @@ def lone_weights(
     known = {lone_weight.cell for lone_weight in found}
     for node, weight, missing, lines in lone(reference, links.reference, links.port):
         cells = should_hold(node, weight)
-        for cell in [cell for cell in cells if cell in known] or cells:
+        parts = [part for cell in cells if cell for part in cell.walk() if part in known]
+        for cell in parts or cells:
             found.append(LoneWeight(weight, "reference", cell, missing, lines))
     return found
 

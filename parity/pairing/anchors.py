@@ -136,9 +136,17 @@ class Pairer:
         self._ran: set[Node] = set()
 
     def pair(
-        self, node: Node, number: int, given: Value | None, fits: Callable[[Call], bool], time: int
+        self,
+        node: Node,
+        number: int,
+        given: Value | None,
+        fits: Callable[[Call], bool | None],
+        time: int,
     ) -> Anchor | None:
-        """``given`` is the cell's input if recognised; ``fits`` tells if a call had that input."""
+        """``given`` is the cell's input if recognised; ``fits`` tells if a call had it.
+
+        ``fits`` gives None where the two inputs cannot be laid over each other.
+        """
         known = self._known
         if node not in self._pins and not known.is_weighted(node):
             return None
@@ -150,14 +158,15 @@ class Pairer:
             anchor, fresh = self._by_weights(node, takers, fits)
             in_place = anchor and fresh and (anchor.calls[0].module in takers or not anchor.binding)
             if not in_place and not node.weighted_below:
-                linked = bool(known.marks[node])
-                rival = self._by_input(node, takers, linked)
-                if anchor and not rival and not fits(anchor.calls[0]):
-                    rival = self._by_input(node, self._due(anchor, time), linked)
+                rival = self._by_input(node, takers)
+                if anchor and not rival and fits(anchor.calls[0]) is False:
+                    rival = self._by_input(node, self._due(node, anchor, time))
+                if rival and anchor and self._comes_first(anchor.calls[0], rival.calls[0]):
+                    rival = None
                 anchor = rival or anchor or self._by_order(node, fits, time)
         if anchor:
             for mark, shares in anchor.shares.items() if not anchor.pinned else ():
-                self._used.update((mark.digest, call) for _, call in shares)
+                self._used.update((mark.digest, call.module) for _, call in shares)
             if anchor.binding or not anchor.misplaced:
                 self._taken.update(anchor.calls)
         return anchor
@@ -190,7 +199,7 @@ class Pairer:
         return [(other, call) for other in others if other.digest in linked][:1]
 
     def _by_weights(
-        self, node: Node, takers: list[Call], fits: Callable[[Call], bool]
+        self, node: Node, takers: list[Call], fits: Callable[[Call], bool | None]
     ) -> tuple[Anchor | None, bool]:
         """The anchor that the weights call for, and whether none of its calls is used up."""
         shares: dict[Fingerprint, list[tuple[Fingerprint, Call]]] = {}
@@ -214,7 +223,7 @@ class Pairer:
         return inner or Anchor(calls, binding, shares), fresh
 
     def _next_user(
-        self, ours: Digest, theirs: Digest, takers: list[Call], fits: Callable[[Call], bool]
+        self, ours: Digest, theirs: Digest, takers: list[Call], fits: Callable[[Call], bool | None]
     ) -> Call | None:
         """Of the calls that use a weight: one with this input, or else the next in order."""
         users = self._known.users.get(theirs, [])
@@ -252,9 +261,10 @@ class Pairer:
                 return Anchor([call for _, call in shares], True, {mark: shares})
         return None
 
-    def _by_input(self, node: Node, takers: list[Call], linked: bool) -> Anchor | None:
+    def _by_input(self, node: Node, takers: list[Call]) -> Anchor | None:
         """The module that takes this very input and has weights of this size, right or not."""
         known = self._known
+        linked = bool(known.marks[node])
         rivals = [
             call
             for call in takers
@@ -268,21 +278,27 @@ class Pairer:
             holders = known.holders_of(call)
             skipped = (h not in self._ran and known.order[h] < known.order[node] for h in holders)
             if not (linked and any(skipped)):
-                misplaced = linked and node not in holders
+                misplaced = linked and not any(self._shares(m, call) for m in known.marks[node])
                 return Anchor([call], _fit(node, call) == 2, misplaced=misplaced)
         return None
 
-    def _due(self, anchor: Anchor, time: int) -> list[Call]:
+    def _comes_first(self, call: Call, rival: Call) -> bool:
+        """The call that the weights point to is still open: the port has only run ahead."""
+        return call.module not in self._taken and call.index < rival.index
+
+    def _due(self, node: Node, anchor: Anchor, time: int) -> list[Call]:
         """The next weighted call, if it is not on a branch beside the anchor's."""
         known = self._known
         ahead = known.weighted[(start := bisect_left(known.starts, time)) : start + _NEAR]
         due = next((call for call in ahead if call not in self._taken), None)
-        if due is None or due in anchor.calls:
+        if due is None or due in anchor.calls or _fit(node, due) < 2:
             return []
         given = [{v.content for v in call.inputs.values()} for call in (due, anchor.calls[0])]
         return [] if given[0] & given[1] else [due]
 
-    def _by_order(self, node: Node, fits: Callable[[Call], bool], time: int) -> Anchor | None:
+    def _by_order(
+        self, node: Node, fits: Callable[[Call], bool | None], time: int
+    ) -> Anchor | None:
         """For weights that say nothing: the nearest module of this size that no cell holds."""
         known = self._known
         middle = bisect_left(known.starts, time)

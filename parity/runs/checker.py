@@ -11,6 +11,7 @@ import numpy as np
 from parity.capture.masks import is_mask
 from parity.capture.probes import identical, signature
 from parity.judging.measure import exact, holds_masked_scores, measure
+from parity.pairing.attention_masks import intended_mask
 from parity.pairing.channels import broadcast
 from parity.pairing.layouts import Layout, View, layouts
 from parity.pairing.search import Match
@@ -89,7 +90,8 @@ class Checker:
         item = seen.item
         if failure := seen.site.failure:
             item = Item(item.maker, item.born, array.shape, item.floating, replaces=item)
-            item.view = failure.expected
+            item.view, item.mask = failure.expected, seen.item.mask
+            item.checksum = _checksum(array)
             item.own = failure.measurement and exact(failure.measurement)
         self._items[array.shape, signature(array)] = item
 
@@ -100,9 +102,9 @@ class Checker:
         if new and not site.view and not site.left:
             self._accept(seen, self._nearby(seen), anchored=False)
 
-    def fits(self, seen: Sighting, values: Iterable[Value]) -> bool:
+    def fits(self, seen: Sighting, values: Iterable[Value]) -> bool | None:
         matches = self._search.views(seen.array, values)
-        return any(distance <= _PROBED * self._noise for distance, _ in matches)
+        return min(d for d, _ in matches) <= _PROBED * self._noise if matches else None
 
     def expect(self, seen: Sighting, values: Iterable[Value], certain: bool = False) -> None:
         """The tensor must be one of these values: the plain form first, then rearranged ones."""
@@ -131,8 +133,9 @@ class Checker:
         if not matches:
             return self._misshapen(seen, tried[0], certain)
         distance, view = min(matches, key=lambda match: match[0])
-        if distance >= DIFFERENT_BEHAVIOUR:  # nearness says nothing: go by custom
-            view = self._customary(item.shape, matches[0][1].value)
+        customary = self._customary(item.shape, matches[0][1].value)
+        if distance > next(d for d, way in matches if way == customary) / 2:  # no clear winner
+            view = customary
         if onward:  # the cell may also do the next step, such as the activation
             view = self.nearest_after(seen, tried[0].time, distance / 10) or view
         found = view, measure(view.align(seen.array), view.value)
@@ -149,6 +152,18 @@ class Checker:
         elif not seen.site.failure:
             found = measure(seen.array, value)
             self._settle(seen, view, found, True, anchored=True, is_other_value=bool(held))
+
+    def correct_mask(self, seen: Sighting) -> None:
+        """A mask that the port has just built must block what the reference's does."""
+        item = seen.item
+        if not item.mask or item.born != seen.site.index or not item.maker:
+            return
+        recorded = (value for value in self._bench.recording.values if value.is_mask)
+        if (intended := intended_mask(seen.array, recorded)) is not None:
+            hidden = self._bench.padding.hidden(item.shape)
+            value = Value(lambda: intended, item.shape, item.floating, None, 0, -1, hidden=hidden)
+            if (found := measure(seen.array, value)).error:
+                self._fail(seen, Mismatch(View.plain(value), found, certain=True))
 
     def suspect(self, seen: Sighting, values: Iterable[Value]) -> None:
         """The tensor need not be one of these values, but if it nearly is, it should be."""

@@ -86,11 +86,13 @@ class _Isolation:
         ]
         sites = frame.inputs if side == "input" else frame.outputs
         sites += [seen.site for seen in sightings]
+        for seen in sightings if self.trace.plan.masks and frame.parent else ():
+            self._checker.correct_mask(seen)
         return sightings
 
     def _pair(self, frame: Frame, first: Sighting | None) -> Anchor | None:
-        def fits(call: Call) -> bool:
-            return first is not None and self._checker.fits(first, call.inputs.values())
+        def fits(call: Call) -> bool | None:
+            return self._checker.fits(first, call.inputs.values()) if first else None
 
         given = first.site.view.value if first and first.site.view else None
         time = self._checker.time

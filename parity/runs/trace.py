@@ -31,6 +31,8 @@ class Plan:
     """Also correct the caller's own variable when it passes a right tensor to the wrong place."""
     reshape: bool = False
     """Also replace tensors of the wrong shape."""
+    masks: bool = False
+    """Also replace attention masks that block other pairs than the reference's."""
 
 
 @dataclass(eq=False)

@@ -1,7 +1,7 @@
 """Test a failing pass's findings by running the port again under other treatments.
 
 A mismatch has three innocent explanations: the two models draw a layer's boundary differently, it
-echoes an earlier fault, or two cells were paired crosswise. Each trial below rules out one. A port
+echoes an earlier fault, or two cells were paired crosswise. The trials below rule them out. A port
 that agrees everywhere needs none of them.
 """
 
@@ -33,6 +33,7 @@ def isolate(
         return trace
     if (reshaped := _replace_shapes(bench, trace)) is not trace:
         trace = _drop_boundaries(bench, reshaped, excused)
+    trace = _correct_masks(bench, trace)
     if (closer := _look_closer(bench, trace, record)) is not trace:
         known = {site.key for site in trace.failures}
         is_news = any(site.key not in known for site in closer.failures)
@@ -132,6 +133,18 @@ def _replace_shapes(bench: Bench, trace: Trace) -> Trace:
     trial = run_isolated(bench, replace(trace.plan, reshape=True))
     reached = len(trial.frames) >= len(trace.frames) and (trace.error or not trial.error)
     return trial if reached and trial.failures else trace
+
+
+def _correct_masks(bench: Bench, trace: Trace) -> Trace:
+    """One wrong mask makes every attention fail. A mask that is merely different fixes none."""
+    built = (site.item for site in trace.sites if site.item.mask and site.item.maker)
+    if not any(min(item.shape[-2:], default=0) > 1 for item in built if len(item.shape) > 1):
+        return trace
+    if all(site.ends_leaf and site.frame.anchor for site in trace.failures):
+        return trace
+    trial = run_isolated(bench, replace(trace.plan, masks=True))
+    others = {site.key for site in trial.failures if not site.item.mask}
+    return trial if others < {site.key for site in trace.failures} and not trial.error else trace
 
 
 def _look_closer(bench: Bench, trace: Trace, record: Callable[[CloseUp], Recording]) -> Trace:

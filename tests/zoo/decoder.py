@@ -104,7 +104,9 @@ class Blinds(nn.Cell):
         padding = (mask == 0)[:, None, None, :]
         if "padding forgotten" in self.faults:
             padding = ops.zeros_like(padding)
-        return ops.logical_or(padding, steps[None, :] > steps[:, None])
+        return ops.logical_or(
+            padding, steps[None, :] > steps[:, None] + int("peeks" in self.faults)
+        )
 
 
 class Decoder(nn.Cell):
@@ -163,4 +165,9 @@ CULPRITS = {
     "unloaded": "floors.#.look.body.wk",
     "norms swapped": ["floors.#.look.level", "floors.#.think.level"],
 }
-TOP_CULPRITS = {"padding forgotten": "blinds", "head untied": "guess", "final norm": ""}
+TOP_CULPRITS = {
+    "peeks": "blinds",
+    "padding forgotten": "blinds",
+    "head untied": "guess",
+    "final norm": "",
+}
