@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import gc
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -32,6 +34,19 @@ if TYPE_CHECKING:
     from parity.frameworks.torch_side import TorchAdapter
 
 
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """The records of a pass would set off a full collection, which takes a third of a second."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+@_collector_paused()
 def compare(
     reference: Any,
     port: Any,

@@ -46,7 +46,7 @@ class Measurement:
     non_finite: int = 0
     """How many elements are NaN or infinite on one side and not the same on the other."""
     hidden_error: float = 0.0
-    """The worst hidden row's error. It is not judged."""
+    """The worst error among a sample of the hidden rows. It is not judged."""
 
     @property
     def different_behaviour(self) -> bool:

@@ -63,6 +63,9 @@ def test_figures_of_a_tensor_in_many_chunks():
     reference = rng.standard_normal((4, 300, 500), np.float32)
     port = reference + rng.standard_normal(reference.shape, np.float32) * np.float32(1e-3)
     check_against_float64(port, reference, rng.random((4, 300, 1)) < 0.3)
+    padded = np.arange(300)[:, None] >= np.array([300, 200, 100, 1])[:, None, None]
+    check_against_float64(port, reference, padded)
+    check_against_float64(port, reference, padded[:, ::-1])
 
 
 def test_a_few_huge_activations_do_not_hide_the_other_rows():

@@ -282,3 +282,34 @@ def test_the_result_names_what_ran():
     assert (ran.device, ran.dtype, ran.reference_dtype) == ("cpu", "float16", "float32")
     assert ran.versions["mindspore"] == ms.__version__
     assert not result.passed
+
+
+def test_a_source_s_padding_does_not_hide_a_target_of_the_same_length():
+    def forward(s, src, tgt, tgt_mask, src_key_padding_mask):
+        return tgt * 2
+
+    inputs = {
+        "src": X,
+        "tgt": X,
+        "tgt_mask": ~np.tri(7, dtype=bool),
+        "src_key_padding_mask": np.arange(7) >= np.array([[6], [5], [2]]),
+    }
+    late = cell(lambda s, **given: forward(s, **given) * ms.Tensor([[1.0]] * 6 + [[0.5]]))
+    assert parity.compare(module(forward), cell(forward), inputs).passed
+    assert not parity.compare(module(forward), late, inputs).passed
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_one_wrong_element_deep_in_a_large_table(transposed):
+    reference = module(lambda s, ids: s.table(ids), table=tnn.Embedding(3000, 64))
+    table = reference.table.weight.detach().numpy().copy()
+
+    def port():
+        weight = ms.Parameter(np.ascontiguousarray(table.T) if transposed else table)
+        return cell(lambda s, ids: (s.w.T if transposed else s.w)[ids], w=weight)
+
+    assert parity.compare(reference, port(), (np.arange(5),)).passed
+    table[2000, 30] = np.nextafter(table[2000, 30], np.float32(1))
+    assert [c.cause for c in parity.compare(reference, port(), (np.arange(5),)).culprits] == [
+        "weight-not-loaded"
+    ]

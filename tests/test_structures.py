@@ -12,7 +12,7 @@ from torch import nn as tnn
 from torch.nn import functional
 
 import parity
-from tests.zoo import copy, culprits, encoder, plain, put, seeded
+from tests.zoo import copy, culprits, decoder, encoder, plain, put, seeded
 from tests.zoo.quick import X, cell, dense, mlp, module, norm
 
 
@@ -303,3 +303,75 @@ def test_a_mapping_with_patterns_and_a_fused_cell():
     result = agree(*encoder.build(), mapping={"tower.*.inner.mixer.fan": parts})
     fused = next(layer for layer in result.layers if layer.path == "tower.2.inner.mixer.fan")
     assert fused.reference_paths == tuple(part.replace("*", "2") for part in parts)
+
+
+def test_a_port_that_runs_one_sample_at_a_time_passes_and_says_what_it_could_not_compare():
+    reference, whole, inputs = decoder.build()
+
+    def construct(s, input_ids, attention_mask):
+        rows = [s.whole(input_ids[i : i + 1], attention_mask[i : i + 1]) for i in range(3)]
+        return ops.cat([row["logits"] for row in rows])
+
+    result = agree(reference, cell(construct, whole=whole), inputs)
+    assert "whole.floors.0.look.body.wk" in [layer.path for layer in result.unpaired]
+    whole.floors[1].look.body.core.faults.names.add("scale")
+    assert not parity.compare(reference, cell(construct, whole=whole), inputs).passed
+
+
+@pytest.mark.parametrize(
+    ("faults", "wrong"), [({}, []), ({"transposed": [0]}, ["step.gaze.parts.0"])]
+)
+def test_one_block_run_three_times(faults, wrong):
+    source, port, inputs = plain.build(faults, depth=1)
+
+    def forward(s, src, src_key_padding_mask):
+        for _ in range(3):
+            src = s.layer(src, src_key_padding_mask=src_key_padding_mask)
+        return src
+
+    def construct(s, src, src_key_padding_mask):
+        for _ in range(3):
+            src = s.step(src, src_key_padding_mask)
+        return src
+
+    reference = module(forward, layer=source.layers[0])
+    assert blamed(reference, cell(construct, step=port.steps[0]), inputs) == wrong
+
+
+@pytest.mark.parametrize("faulty", [0, 1])
+def test_a_cell_for_each_head(faulty):
+    def forward(s, x):
+        q, k, v = s.qkv(x).unflatten(-1, (3, 2, 8)).permute(2, 0, 3, 1, 4)
+        return s.out(functional.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2))
+
+    class Head(nn.Cell):
+        def __init__(self, number):
+            super().__init__()
+            self.scale = 1 if number == faulty else 8**-0.5
+            self.all = nn.Dense(16, 24)
+            for name, weight in reference.qkv.named_parameters():
+                put(
+                    getattr(self.all, name), weight.unflatten(0, (3, 2, 8))[:, number].flatten(0, 1)
+                )
+
+        def construct(self, x):
+            q, k, v = ops.split(self.all(x), 8, -1)
+            return ops.softmax(q @ k.swapaxes(1, 2) * self.scale, -1) @ v
+
+    reference = module(forward, qkv=tnn.Linear(16, 48), out=tnn.Linear(16, 16))
+    port = cell(
+        lambda s, x: s.out(ops.cat([head(x) for head in s.heads], -1)),
+        heads=nn.CellList([Head(0), Head(1)]),
+        out=dense(reference.out),
+    )
+    assert blamed(reference, port) == [f"heads.{faulty}"]
+
+
+def test_a_lost_residual_before_a_cell_without_weights():
+    reference = tnn.Sequential(
+        module(lambda s, x: x + s.a(x), a=tnn.Linear(16, 16)),
+        module(lambda s, x: s.b(x.mean(1)), b=tnn.Linear(16, 4)),
+    )
+    block = cell(lambda s, x: s.a(x), a=dense(reference[0].a))
+    port = nn.SequentialCell(block, cell(lambda s, x: x.mean(1)), dense(reference[1].b))
+    assert blamed(reference, port) == ["0"]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections import Counter, defaultdict
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -17,7 +17,7 @@ from parity.capture.masks import Padding, is_mask
 from parity.capture.probes import identical, signature
 from parity.capture.store import Store
 from parity.frameworks.adapter import Arguments
-from parity.records import Array, Call, Moments, Node, Opaque, Recording, Value
+from parity.records import Array, Call, Moments, Node, Opaque, Recording, Shape, Value
 
 if TYPE_CHECKING:
     from parity.frameworks.torch_side import TorchAdapter
@@ -45,6 +45,10 @@ def record(
     with reference.operators(recorder.operator) if close_up else nullcontext():
         result = reference.run(arguments, recorder)
     return recorder.finish(result)
+
+
+def _reshaped(load: Callable[[], Array], shape: Shape) -> Callable[[], Array]:
+    return lambda: load().reshape(shape)
 
 
 class _Recorder:
@@ -184,10 +188,9 @@ class _Recorder:
             (v for v in alike if v.content == same.content and v.shape == array.shape), None
         )
         if not value:
-            kept = same.load().reshape(array.shape) if same else self._store.keep(array)
             floating = array.dtype.kind in "fc"
             value = Value(
-                load=lambda: kept,
+                load=_reshaped(same.load, array.shape) if same else self._store.keep(array),
                 shape=array.shape,
                 floating=floating,
                 maker=maker,

@@ -1,5 +1,8 @@
 """Memory for recorded activations."""
 
+from collections.abc import Callable
+from functools import partial
+
 import numpy as np
 
 from parity.records import Array
@@ -15,21 +18,24 @@ class Store:
 
     def __init__(self) -> None:
         self._blocks: list[Array] = []
-        self._free: Array = np.empty(0, np.uint8)
+        self._used = _BLOCK
 
-    def keep(self, array: Array) -> Array:
-        """A copy of a contiguous array, valid until `release`."""
+    def keep(self, array: Array) -> Callable[[], Array]:
+        """Copy an array. The result gives that copy, until `release`."""
         if not 1 << 18 <= array.nbytes <= _BLOCK // 4:
-            return array.copy()
-        if array.nbytes > self._free.size:
-            self._free = _spare.pop() if _spare else np.empty(_BLOCK, np.uint8)
-            self._blocks.append(self._free)
-        kept = self._free[: array.nbytes].view(array.dtype).reshape(array.shape)
-        self._free = self._free[-(-array.nbytes // 64) * 64 :]
-        kept[...] = array
-        return kept
+            copy = array.copy()
+            return lambda: copy
+        if self._used + array.nbytes > _BLOCK:
+            self._blocks.append(_spare.pop() if _spare else np.empty(_BLOCK, np.uint8))
+            self._used = 0
+        # No array object is kept: its few bytes on the heap, left between torch's freed tensors,
+        # would stop glibc from reusing them.
+        load = partial(np.ndarray, array.shape, array.dtype, self._blocks[-1], self._used)
+        self._used += -(-array.nbytes // 64) * 64
+        load()[...] = array
+        return load
 
     def release(self) -> None:
         _spare.extend(self._blocks[: _MOST_SPARE - len(_spare)])
         self._blocks.clear()
-        self._free = np.empty(0, np.uint8)
+        self._used = _BLOCK

@@ -92,9 +92,8 @@ class _Tracer:
             return maker.parent or maker, maker.inputs[0]
         if not culprit and not maker.span and not maker.counterparts:
             culprit = unfinished(maker, self._trace)
-        if (
-            not culprit and not maker.inputs_known
-        ):  # the framework's cells are not blamed on a guess
+        if not (culprit or maker.inputs_known or maker.node in self._unloaded):
+            # The framework's cells are not blamed on a guess.
             culprit = next((outer for outer in maker.lineage() if not outer.node.builtin), None)
         return culprit or maker, self._trace.sites[item.born]
 
@@ -124,7 +123,7 @@ class _Tracer:
 
     def _first_wrong(self, item: Item, unverifiable: Collection[Item]) -> Item:
         """Follow unexplained tensors upstream, to the one that was made from right ones."""
-        while item.maker:
+        while item.maker and not (item.cell in self._unloaded and not item.maker.children):
             sources = (s for s in self._sources(item) if self._suspicious(s, item, unverifiable))
             if (source := next(sources, None)) is None:
                 break

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from parity.chunks import row_chunks
+from parity.chunks import CHUNK, row_chunks
 from parity.records import Array, Shape, Value
 from parity.result import Measurement
 
@@ -32,6 +32,7 @@ class _Profile:
     row_squares: Array
     """What each row's squared error is divided by."""
     hidden_rows: Array | None
+    chunks: list[slice]
     sampled: Array
     sample: list[list[float]]
 
@@ -45,14 +46,14 @@ def measure(port: Array, value: Value) -> Measurement:
     width = shape[-1] if shape else 1
     port, reference = port.reshape(-1, width), reference.reshape(-1, width)
     with np.errstate(all="ignore"):
-        if port.dtype == np.float32 and (profile := prepare(value)):
+        if port.dtype == np.float32 and (profile := _prepared(value)):
             found = _compare(port, reference, profile, shape)
             if math.isfinite(found.error) and math.isfinite(found.hidden_error):
                 return found
         return _measure_with_care(port, reference, hidden, shape, value.floating)
 
 
-def prepare(value: Value) -> _Profile | None:
+def _prepared(value: Value) -> _Profile | None:
     """Work out once what depends on the reference alone, if it holds ordinary float32 numbers."""
     if "profile" not in value.cache:
         reference, shape, hidden = value.load(), value.shape, value.hidden
@@ -67,7 +68,7 @@ def prepare(value: Value) -> _Profile | None:
 
 
 def holds_masked_scores(value: Value) -> bool:
-    return not prepare(value) and bool(_masked_scores(value.load().real).any())
+    return not _prepared(value) and bool(_masked_scores(value.load().real).any())
 
 
 def exact(measurement: Measurement) -> Measurement:
@@ -149,8 +150,23 @@ def _dots(first: Array, second: Array) -> Array:
     return (first[:, None, :] @ second[:, :, None]).ravel()  # type: ignore[no-any-return]
 
 
+def _chunks_to_read(shape: Shape, hidden_rows: Array | None) -> list[slice]:
+    """Every visible row. Of a long run of hidden ones, in a large tensor, only the two ends."""
+    rows, width = shape
+    if hidden_rows is None or rows * width <= CHUNK:
+        return row_chunks(rows, width)
+    edges = np.flatnonzero(np.diff(hidden_rows, prepend=False, append=False)).reshape(-1, 2)
+    skipped = edges[(edges[:, 1] - edges[:, 0] - 2) * width > CHUNK // 8] + (1, -1)
+    bounds = [0, *skipped.ravel().tolist(), rows]
+    return [
+        slice(start + chunk.start, min(start + chunk.stop, end))
+        for start, end in zip(bounds[::2], bounds[1::2], strict=True)
+        for chunk in row_chunks(end - start, width)
+    ]
+
+
 def _profile(reference: Array, hidden_rows: Array | None, count: int | None = None) -> _Profile:
-    squares = np.empty(len(reference))
+    squares = np.zeros(len(reference))
 
     def survey(rows: slice) -> tuple[float, float]:
         part = reference[rows]
@@ -159,7 +175,8 @@ def _profile(reference: Array, hidden_rows: Array | None, count: int | None = No
             part = part[~hidden_rows[rows]]
         return float(np.einsum("ij->", part)), max(part.max(initial=0), -part.min(initial=0))
 
-    sums, peaks = zip(*map(survey, row_chunks(*reference.shape)), strict=True)
+    chunks = _chunks_to_read(reference.shape, hidden_rows)
+    sums, peaks = zip(*map(survey, chunks), strict=True)
     total, scale = sum(sums), float(max(peaks))
     visible = np.arange(len(reference)) if hidden_rows is None else np.flatnonzero(~hidden_rows)
     whole = count is None
@@ -181,6 +198,7 @@ def _profile(reference: Array, hidden_rows: Array | None, count: int | None = No
         scale if math.isfinite(square) else math.inf,
         np.maximum(squares, max(typical, 1e-300)),
         hidden_rows,
+        chunks,
         sampled,
         reference[sampled, :_CHANNELS].tolist(),
     )
@@ -188,7 +206,7 @@ def _profile(reference: Array, hidden_rows: Array | None, count: int | None = No
 
 def _compare(port: Array, reference: Array, profile: _Profile, shape: Shape) -> Measurement:
     hidden = profile.hidden_rows
-    squares = np.empty(len(reference))
+    squares = np.zeros(len(reference))
 
     def survey(rows: slice) -> tuple[float, float, tuple[float, int]]:
         difference = port[rows] - reference[rows]
@@ -200,7 +218,7 @@ def _compare(port: Array, reference: Array, profile: _Profile, shape: Shape) -> 
         at = int(np.abs(difference, out=difference).argmax())
         return total, cross, (difference.item(at), rows.start * reference.shape[1] + at)
 
-    totals, crosses, peaks = zip(*map(survey, row_chunks(*reference.shape)), strict=True)
+    totals, crosses, peaks = zip(*map(survey, profile.chunks), strict=True)
     total, cross = sum(totals), sum(crosses)
     max_abs, max_at = max(peaks, key=lambda peak: peak[0])
     ratios = squares / profile.row_squares

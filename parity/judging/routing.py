@@ -81,7 +81,7 @@ def unfinished(frame: Frame, trace: Trace) -> Frame | None:
         item = site.item
         blocks = [block for block in item.maker.lineage() if block.children] if item.maker else []
         for block in blocks if item.view else ():
-            results = [v for call in block.counterparts[:1] for v in data(call.outputs.values())]
+            results = [v for call in block.counterparts[-1:] for v in data(call.outputs.values())]
             returned = any(result.item is item for result in block.outputs)
             if returned and results and results[0].content not in trace.reproduced:
                 return left_out_step(site, results[0], trace)

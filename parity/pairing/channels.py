@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import lru_cache, partial
 
 import numpy as np
 
@@ -93,7 +94,20 @@ def _channel_axis(shape: Shape, channels: int, weight: Fingerprint) -> int | Non
     return next((axis for axis in axes if 0 <= axis <= last and shape[axis] == channels), None)
 
 
+@lru_cache(maxsize=1)
+def _latest(load: Callable[[], Array]) -> Array:
+    """A built value is read several times in a row, and keeping all of them would cost memory."""
+    return load()
+
+
 def _derived(
     parts: Sequence[Value], load: Callable[[], Array], shape: Shape, hidden: Array | None
 ) -> Value:
-    return replace(parts[-1], load=load, shape=shape, hidden=hidden, parts=tuple(parts), cache={})
+    return replace(
+        parts[-1],
+        load=partial(_latest, load),
+        shape=shape,
+        hidden=hidden,
+        parts=tuple(parts),
+        cache={},
+    )

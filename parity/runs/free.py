@@ -20,7 +20,7 @@ from parity.result import Measurement
 from parity.runs.bench import Bench
 from parity.runs.trace import Item, Site, Trace
 
-_MOST_WAITING = 4
+_MOST_WAITING = 2
 
 
 @dataclass

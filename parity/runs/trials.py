@@ -132,7 +132,8 @@ def _replace_shapes(bench: Bench, trace: Trace) -> Trace:
         return trace
     trial = run_isolated(bench, replace(trace.plan, reshape=True))
     reached = len(trial.frames) >= len(trace.frames) and (trace.error or not trial.error)
-    return trial if reached and trial.failures else trace
+    found = any(site.error is None and site.frame.parent for site in trial.failures)
+    return trial if reached and found else trace
 
 
 def _correct_masks(bench: Bench, trace: Trace) -> Trace:
