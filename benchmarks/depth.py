@@ -5,7 +5,7 @@ from common import Pair, alternate
 
 def main():
     print("blocks  layers    bare  compare  ms a block  ratio")
-    for depth in (2, 12, 50, 100, 200):
+    for depth in (12, 50, 100, 200):
         pair = Pair.of("bert", 3, 19, depth=depth)
         result = pair.compare()
         assert result.passed, str(result)

@@ -17,7 +17,7 @@ import parity
 from parity.capture.inputs import Feed, Inputs
 from parity.capture.masks import Padding
 from parity.capture.recorder import record
-from parity.errors import UsageError
+from parity.errors import ModelError, UsageError
 from parity.frameworks.devices import Device
 from parity.judging.limits import Excuses, Limits, LimitTable, load_limits, select
 from parity.judging.verdict import Excused, judge
@@ -101,7 +101,13 @@ def compare(
         progress("running the port freely")
         free = run_free(bench, trace)
         if trace.error:
-            raise free.error or trace.error
+            raise free.error or ModelError(
+                f"{trace.error}\nIt raised only while its tensors were being replaced with the "
+                "reference's. Check that it keeps no state between calls, or pin that layer's "
+                "counterpart with mapping=.",
+                trace.error.side,
+                trace.error.path,
+            ) from (free.error or trace.error).__cause__
         compiled = run_free(bench, None) if environment.mode != "pynative" else None
         result = judge(
             name or type(port).__name__, environment, bench, trace, free, compiled, excused
