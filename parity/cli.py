@@ -41,9 +41,9 @@ def _parser() -> argparse.ArgumentParser:
     )
     check.add_argument(
         "ports",
-        nargs="*",
+        nargs="+",
         metavar="PORT",
-        help="a name such as bert, file.py:name or module:name (default: all installed)",
+        help="a name such as bert, file.py:name or module:name",
     )
     for name, settings in OPTIONS.items():
         check.add_argument(f"--{name}", **settings)

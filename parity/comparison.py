@@ -145,7 +145,7 @@ def require_models(reference: Any, port: Any) -> None:
     if mindspore_side.is_model(reference) and torch_side.is_model(port):
         raise UsageError(
             "The arguments are swapped: the reference is a MindSpore cell and the port is a torch "
-            "module. Call compare(reference, port, inputs) with the torch module first."
+            "module. Give the torch module first, as the reference, and the cell as the port."
         )
     for side, model, adapter, kind in (
         ("reference", reference, torch_side, "torch.nn.Module"),
@@ -154,8 +154,8 @@ def require_models(reference: Any, port: Any) -> None:
         if not adapter.is_model(model):
             found = "a class" if isinstance(model, type) else f"a {type(model).__name__}"
             raise UsageError(
-                f"The {side} must be an instance of {kind}, but it is {found}. Build the model, "
-                "load its weights and call compare(reference, port, inputs)."
+                f"The {side} must be an instance of {kind}, but it is {found}. Pass the built "
+                "model, holding its weights."
             )
 
 

@@ -1,7 +1,10 @@
 """The errors that parity raises when it cannot compare. A port that merely differs raises none."""
 
+import traceback
 from collections.abc import Iterable
 from difflib import get_close_matches
+
+_LIBRARIES = ("contextlib", "importlib", "mindspore", "numpy", "parity", "torch")
 
 
 class ParityError(Exception):
@@ -33,6 +36,14 @@ def suggest(name: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known names, or nothing."""
     near = get_close_matches(name, list(known), n=3)
     return f" Did you mean {' or '.join(map(repr, near))}?" if near else ""
+
+
+def origin(error: BaseException) -> str:
+    """A sentence with the last line of the user's code on the way to the error, or nothing."""
+    for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in _LIBRARIES:
+            return f"It came from {frame.f_code.co_filename}:{line}. "
+    return ""
 
 
 def summarise(error: BaseException) -> str:

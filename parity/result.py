@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from os import PathLike
 from typing import Literal
 
+OWN_LIMIT, ACCUMULATED_LIMIT = 1e-5, 1e-4
 DIFFERENT_BEHAVIOUR = 1e-1
 """From this relative error on, the two sides compute different things; it is not rounding."""
 

@@ -14,7 +14,9 @@ def example(page):
 
 def test_the_readme_s_comparison(capsys):
     exec(example("README.md"), {})
-    assert capsys.readouterr().out.startswith("FAILED SequentialCell: 1 culprit")
+    head, culprit, *_ = capsys.readouterr().out.splitlines()
+    assert head.startswith("FAILED SequentialCell: 1 culprit")
+    assert "<string>:" in culprit
 
 
 def test_the_declared_port(tmp_path, monkeypatch):

@@ -88,6 +88,8 @@ def test_pretrained_checkpoints_pass_and_one_wrong_gelu_is_the_only_culprit(port
             r"has shape \(500, 128\) and its value has \(128, 500\)",
         ),
         ({"weights": lambda state: state["nothing"]}, parity.ModelError, "weights function raised"),
+        ({"weights": lambda state: None}, parity.UsageError, "returned None"),
+        ({"port": lambda config: 1 / 0}, parity.ModelError, r"came from .*test_harness.py:\d"),
         ({"port": lambda config: None}, parity.UsageError, "must be an instance of mindspore"),
         ({"port": nn.Tanh()}, parity.UsageError, "Leave out the call"),
     ],
@@ -97,8 +99,9 @@ def test_a_wrong_declaration_says_what_is_wrong(change, error, words):
         Case(replace(bert.PORT, **change)).compare(ON_CPU)
 
 
-def test_an_unreachable_checkpoint(tmp_path):
-    case = Case(replace(bert.PORT, pretrained=tmp_path / "absent"), pretrained=True)
+@pytest.mark.parametrize("name", ["", "absent"], ids=["empty", "absent"])
+def test_an_unreachable_checkpoint(tmp_path, name):
+    case = Case(replace(bert.PORT, pretrained=tmp_path / name), pretrained=True)
     with pytest.raises(
         parity.CheckpointError, match=r"(?s)reference of 'bert' cannot load.*folder"
     ):

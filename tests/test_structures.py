@@ -252,6 +252,10 @@ def test_mindspore_s_own_encoder_layer():
     agree(reference, port())
     norms = [f"layers.{i}.norm{k}" for i in (0, 1) for k in (1, 2)]
     assert blamed(reference, port(layer_norm_eps=1e-2)) == norms
+    unbiased = port()
+    for layer in unbiased.layers:
+        put(layer.self_attn.out_proj.bias, np.zeros(16, "f"))
+    assert blamed(reference, unbiased) == [f"layers.{i}.self_attn.out_proj" for i in (0, 1)]
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import traceback
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
@@ -11,7 +10,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any, ClassVar, Protocol
 
-from parity.errors import ModelError, summarise
+from parity.errors import ModelError, origin, summarise
 from parity.records import Array, Node, Weight
 
 Arguments = dict[Any, Any]
@@ -153,18 +152,10 @@ class Adapter(ABC):
         place = f"layer {node.path!r}" if node.path else f"its top-level {self.method}()"
         return ModelError(
             f"The {self.side} raised in {place} ({node.kind.__name__}): {summarise(error)}\n"
-            f"{self._origin(error)}{_ADVICE[self.side]}",
+            f"{origin(error)}{_ADVICE[self.side]}",
             self.side,
             node.path,
         )
-
-    def _origin(self, error: Exception) -> str:
-        """The last line of the model's own code on the way to the error."""
-        for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
-            package = frame.f_globals.get("__name__", "").partition(".")[0]
-            if package not in (self.package, "parity", "numpy", "contextlib"):
-                return f"It came from {frame.f_code.co_filename}:{line}. "
-        return ""
 
     @contextmanager
     def _state_kept(self) -> Iterator[None]:

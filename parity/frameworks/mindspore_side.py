@@ -26,7 +26,7 @@ from parity.records import Array, Weight
 VERSION = str(ms.__version__)
 
 _SOURCE = f"{Path(ms.__file__).parent}{os.sep}"
-_PLUMBING = (_SOURCE, f"{Path(__file__).parents[1]}{os.sep}")
+_PLUMBING = (_SOURCE, f"{Path(__file__).parents[1]}{os.sep}", inspect.getfile(ExitStack))
 _EXECUTOR = ms.common.api._pynative_executor
 _TARGETS = {"cpu": "CPU", "gpu": "GPU", "ascend": "Ascend"}
 _NEEDS = {
@@ -115,31 +115,35 @@ def load_state(cell: Any, state: Mapping[str, Array]) -> None:
     parameters = dict(cell.parameters_and_names())
     aliases = cell.state_dict()
     unknown = [name for name in state if name not in aliases]
-    faults = [
+    surplus = [
         f"{name} is not a parameter of the port"
         for name in unknown
         if state[name].dtype.kind == "f"  # torch's integer buffers are counters and positions
     ]
     given = {id(aliases[name]) for name in state if name in aliases}
-    faults += [
+    unfilled = [
         f"{name} gets no value"
         for name, parameter in parameters.items()
         if parameter.requires_grad and id(parameter) not in given
     ]
-    faults += [
+    misshapen = [
         f"{name} has shape {tuple(aliases[name].shape)} and its value has {array.shape}"
         for name, array in state.items()
         if name in aliases and tuple(aliases[name].shape) != array.shape
     ]
-    if faults:
-        more = f"; and {len(faults) - 6} more" if len(faults) > 6 else ""
+    if lines := [line for group in (surplus, unfilled, misshapen) for line in _first_few(group)]:
         raise CheckpointError(
-            f"The weights do not fit the port: {'; '.join(faults[:6])}{more}. Correct the "
-            "declaration's weights function, which renames and reshapes the reference's weights."
+            "\n  ".join(["The weights do not fit the port:", *lines])
+            + "\nCorrect the declaration's weights function, which renames and reshapes the "
+            "reference's weights."
         )
     for name in state.keys() - unknown:
         _store(aliases[name], state[name])
     cell.init_parameters_data()
+
+
+def _first_few(lines: list[str]) -> list[str]:
+    return lines[:5] + [f"and {len(lines) - 5} more like these"] * (len(lines) > 5)
 
 
 def _store(tensor: Any, array: Array) -> None:
@@ -197,6 +201,8 @@ class MindSporeAdapter(Adapter):
         """The line of the user's code that is calling a cell now."""
         frame: FrameType | None = sys._getframe()
         while frame and frame.f_code.co_filename.startswith(_PLUMBING):
+            if frame.f_globals.get("__name__") == "parity.harness.cases":
+                return None  # beyond it lies only pytest or the command line
             frame = frame.f_back
         return frame and (frame.f_code.co_filename, frame.f_lineno)
 

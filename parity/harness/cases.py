@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 from parity.capture.inputs import Inputs
 from parity.comparison import compare, require_models
-from parity.errors import ModelError, ParityError, UsageError, summarise
+from parity.errors import ModelError, ParityError, UsageError, origin, summarise
 from parity.frameworks.devices import Device
 from parity.harness.port import Port, Text
 from parity.harness.texts import seeded_tokens, tokenized
@@ -79,7 +79,13 @@ class Case:
             if not self.pretrained:
                 checkpoints.seed_weights(adapter)
             with self._running("port", "the weights function"):
-                mindspore_side.load_state(port, declared.weights(adapter.state()))
+                state = declared.weights(adapter.state())
+                if not isinstance(state, Mapping):
+                    raise UsageError(
+                        f"Port {declared.name!r}: the weights function returned {state!r:.40}. "
+                        "Return a dict from the port's parameter names to arrays."
+                    )
+                mindspore_side.load_state(port, state)
         inputs = declared.inputs
         if isinstance(inputs, Text) and self.pretrained:
             inputs = tokenized(inputs, config, checkpoints.load_tokenizer(declared))
@@ -121,7 +127,7 @@ class Case:
         except Exception as error:
             raise ModelError(
                 f"Port {self.port.name!r}: {step} raised {summarise(error)}\n"
-                "Check that code, and the config in the declaration.",
+                f"{origin(error)}Check that code, and the config in the declaration.",
                 side,
             ) from error
 
@@ -132,7 +138,7 @@ def cases_of(ports: list[Port], pretrained: bool) -> list[Case]:
     if pretrained and not real:
         raise UsageError(
             f"No checkpoint is declared for {', '.join(port.name for port in ports)}. Give "
-            "parity.Port its pretrained=, or leave out --pretrained."
+            "parity.Port its pretrained=, or leave out the pretrained option."
         )
     return [Case(port) for port in ports] + real
 

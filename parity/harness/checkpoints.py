@@ -6,6 +6,7 @@ import math
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -52,6 +53,13 @@ def load_tokenizer(port: Port) -> Any:
 def _fetching(port: Port, what: str) -> Iterator[None]:
     from transformers.utils import logging
 
+    name = port.pretrained
+    is_path = not isinstance(name, str) or name.startswith(".") or Path(name).is_absolute()
+    if name and is_path and not Path(name).is_dir():
+        raise CheckpointError(
+            f"The reference of {port.name!r} cannot load its checkpoint: there is no folder "
+            f"{Path(name).resolve()}. Correct pretrained= in the declaration."
+        )
     verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
     logging.set_verbosity_error()
     if not sys.stderr.isatty():
@@ -62,7 +70,7 @@ def _fetching(port: Port, what: str) -> Iterator[None]:
         raise CheckpointError(
             f"The reference of {port.name!r} cannot load the {what} of {str(port.pretrained)!r}: "
             f"{summarise(error)}\nCheck the name and the network. On a machine without one, copy "
-            "the checkpoint there and give its folder as pretrained=, or leave out --pretrained."
+            "the checkpoint there and give its folder as pretrained=, or leave out that option."
         ) from error
     finally:
         logging.set_verbosity(verbosity)

@@ -9,7 +9,7 @@ from importlib.metadata import entry_points
 from pathlib import Path
 from types import ModuleType
 
-from parity.errors import ParityError, UsageError, suggest, summarise
+from parity.errors import ParityError, UsageError, origin, suggest, summarise
 from parity.harness.port import Port
 
 GROUP = "parity.ports"
@@ -85,7 +85,9 @@ def _import(source: str, folder: Path) -> ModuleType:
     except ParityError:
         raise
     except Exception as error:
-        raise UsageError(f"Importing {source} failed: {summarise(error)}") from error
+        raise UsageError(
+            f"Importing {source} failed: {summarise(error)}\n{origin(error)}".strip()
+        ) from error
 
 
 def _import_file(path: Path) -> ModuleType:

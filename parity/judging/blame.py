@@ -152,6 +152,7 @@ class _Tracer:
         if (cell := source.maker).anchor and not cell.children:
             # A cell with the right weights that could not be checked is no suspect for that.
             checkable = any(site.anchored for site in cell.inputs) or cell.anchor.misplaced
+            checkable |= not cell.anchor.binding and bool(cell.counterparts) and cell.inputs_known
             return checkable or cell.node in self._unloaded or any(s.left for s in cell.outputs)
         if maker.node.builtin or cell.anchor:
             return True

@@ -14,15 +14,15 @@ from typing import Any
 from parity.errors import DeviceError, UsageError, suggest
 from parity.frameworks.devices import Device
 from parity.records import Node
-from parity.result import Bound
+from parity.result import ACCUMULATED_LIMIT, OWN_LIMIT, Bound
 
 if sys.version_info >= (3, 11):
     import tomllib
 else:
     import tomli as tomllib
 
-OWN = Bound(1e-5)
-ACCUMULATED = Bound(1e-4)
+OWN = Bound(OWN_LIMIT)
+ACCUMULATED = Bound(ACCUMULATED_LIMIT)
 
 _DTYPES = ("float64", "float32", "float16", "bfloat16")
 _LARGEST_FILE = 1 << 20
@@ -110,7 +110,7 @@ def _read(path: Path) -> list[Limit]:
         raise UsageError(f"{path} is not valid TOML saved as UTF-8: {error}") from None
     tables = document.pop("limit", [])
     if document or not isinstance(tables, list) or not all(isinstance(t, dict) for t in tables):
-        found = repr(next(iter(document))) if document else "something else"
+        found = repr(next(iter(document))) if document else "a limit in another form"
         raise UsageError(f"{path} holds {found}. Start each rule with a line [[limit]].")
     return [_rule(table, f"{path}, limit {number}") for number, table in enumerate(tables, 1)]
 

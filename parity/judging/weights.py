@@ -25,7 +25,8 @@ class LoneWeight:
         other = "port" if self.side == "reference" else "reference"
         part = f" for {self.missing} of its {self.lines} rows" if self.missing < self.lines else ""
         return (
-            f"The {self.side}'s weight {self.weight.name} has no counterpart in the {other}{part}."
+            f"The {self.side}'s weight {self.weight.name} has no counterpart with the same numbers "
+            f"in the {other}{part}."
         )
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from parity.result import Bound, Culprit, Measurement, Result, passing_limit
+from parity.result import OWN_LIMIT, Bound, Culprit, Measurement, Result, passing_limit
 
 _MOST_CULPRITS = 12
 _MOST_LISTED = 6
@@ -61,7 +61,14 @@ def summary_table(results: Sequence[Result], not_run: Iterable[str] = ()) -> lis
         )
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-    return lines + list(dict.fromkeys(map(_environment, results)))
+    notes = {
+        f"{result.name}: {_path(layer.path)} has an own limit of {_limit(layer.own_limit)}. "
+        f"{layer.own_limit.reason}": None
+        for result in results
+        for layer in result.layers
+        if layer.own and layer.own_limit.reason and layer.own.error > OWN_LIMIT
+    }
+    return lines + list(notes)[:_MOST_LISTED] + list(dict.fromkeys(map(_environment, results)))
 
 
 def _culprit(culprit: Culprit) -> Iterator[str]:
