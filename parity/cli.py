@@ -4,23 +4,21 @@ from __future__ import annotations
 
 import argparse
 import sys
-import time
 import traceback
 from collections.abc import Sequence
-from functools import partial
-from pathlib import Path
 
 from parity import __version__
+from parity.commands import COULD_NOT_RUN, check
 from parity.errors import ParityError
-from parity.options import OPTIONS, RESULTS_FILE
 
-AGREES, DIVERGES, COULD_NOT_RUN = 0, 1, 2
+_COMMANDS = (check,)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     try:
-        return _check(arguments)
+        code: int = arguments.run(arguments)
+        return code
     except ParityError as error:
         print(f"parity: {error}", file=sys.stderr)
     except Exception:  # Python's own exit code, 1, would say that the port diverges
@@ -30,54 +28,10 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        prog="parity", description="Compare a MindSpore port with its PyTorch reference."
+        prog="parity", description="Migrate a PyTorch model to MindSpore, and check the port."
     )
     parser.add_argument("--version", action="version", version=f"parity {__version__}")
-    check = parser.add_subparsers(dest="command", required=True).add_parser(
-        "check",
-        help="compare ports layer by layer and name the culprits",
-        description="Compare ports with their references, layer by layer, and name the culprits.",
-        epilog="Exit code: 0 if every port agrees, 1 if one diverges, 2 if one could not run.",
-    )
-    check.add_argument(
-        "ports",
-        nargs="+",
-        metavar="PORT",
-        help="a name such as bert, file.py:name or module:name",
-    )
-    for name, settings in OPTIONS.items():
-        check.add_argument(f"--{name}", **settings)
+    subparsers = parser.add_subparsers(dest="command", required=True)
+    for command in _COMMANDS:
+        command.add_parser(subparsers).set_defaults(run=command.run)
     return parser
-
-
-def _check(arguments: argparse.Namespace) -> int:
-    started = time.monotonic()
-
-    def progress(name: str, step: str) -> None:
-        print(f"[{time.monotonic() - started:5.1f}s] {name}: {step}", file=sys.stderr, flush=True)
-
-    from parity.harness.cases import Settings, cases_of
-    from parity.harness.registry import find_ports
-    from parity.report.storage import NotRun, save_results
-    from parity.report.text import summary_table
-
-    settings = Settings.parse(arguments.device, arguments.reference_device, arguments.limits)
-    settings.require_devices()
-    if sys.stderr.isatty():
-        progress("parity", "importing the frameworks")
-    settings.use_devices()
-    results, not_run = [], []
-    for case in cases_of(find_ports(arguments.ports, (), Path.cwd()), arguments.pretrained):
-        try:
-            results.append(case.compare(settings, partial(progress, case.name)))
-            print(results[-1], flush=True)
-        except ParityError as error:
-            not_run.append(NotRun(case.name, str(error)))
-            print(f"parity: {error}", file=sys.stderr)
-    print("", *summary_table(results, [case.name for case in not_run]), sep="\n")
-    path = Path(arguments.reports or "reports", RESULTS_FILE)
-    save_results(path, results, not_run)
-    print(f"Results: {path}")
-    if not_run:
-        return COULD_NOT_RUN
-    return AGREES if all(result.passed for result in results) else DIVERGES

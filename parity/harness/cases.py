@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +12,7 @@ from parity.capture.inputs import Inputs
 from parity.comparison import compare, require_models
 from parity.errors import ModelError, ParityError, UsageError, origin, summarise
 from parity.frameworks.devices import Device
+from parity.harness.loading import load_declared
 from parity.harness.port import Port, Text
 from parity.harness.texts import seeded_tokens, tokenized
 from parity.judging.limits import Limit, load_limits
@@ -59,6 +60,13 @@ class Case:
 
     def build(self) -> tuple[Any, Any, Inputs]:
         """The reference, the port with the same weights, and their inputs."""
+        reference, port, inputs = self.build_unloaded()
+        with self._running("port", "the weights function"):
+            load_declared(self.port, reference, port, inputs)
+        return reference, port, inputs
+
+    def build_unloaded(self) -> tuple[Any, Any, Inputs]:
+        """The reference with its weights, the port as it was built, and their inputs."""
         from parity.frameworks import mindspore_side, torch_side
         from parity.harness import checkpoints
 
@@ -70,22 +78,13 @@ class Case:
             config = copy.deepcopy(declared.config)
             with self._running("reference", "building the reference"), torch_side.seeded(0):
                 reference = declared.reference(*_given(config))
-        lazily = mindspore_side.uninitialised() if declared.weights else nullcontext()
+        loaded_later = declared.weights is not None
+        lazily = mindspore_side.uninitialised() if loaded_later else nullcontext()
         with self._running("port", "building the port"), lazily:
             port = declared.port(*_given(config))
         require_models(reference, port)
-        if declared.weights:
-            adapter = torch_side.TorchAdapter(reference)
-            if not self.pretrained:
-                checkpoints.seed_weights(adapter)
-            with self._running("port", "the weights function"):
-                state = declared.weights(adapter.state())
-                if not isinstance(state, Mapping):
-                    raise UsageError(
-                        f"Port {declared.name!r}: the weights function returned {state!r:.40}. "
-                        "Return a dict from the port's parameter names to arrays."
-                    )
-                mindspore_side.load_state(port, state)
+        if loaded_later and not self.pretrained:
+            checkpoints.seed_weights(torch_side.TorchAdapter(reference))
         inputs = declared.inputs
         if isinstance(inputs, Text) and self.pretrained:
             inputs = tokenized(inputs, config, checkpoints.load_tokenizer(declared))

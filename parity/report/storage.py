@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime, timezone
@@ -15,6 +14,7 @@ from typing import Any
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from parity.errors import UsageError
+from parity.files import write_text
 from parity.result import Result
 
 FORMAT = "parity-results"
@@ -54,19 +54,7 @@ def save_results(
         "not_run": [vars(case) for case in not_run],
         "results": [to_plain(result) for result in results],
     }
-    target = Path(path)
-    partial = target.with_name(f".{target.name}.{uuid.uuid4().hex}.partial")
-    try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            partial.write_text(json.dumps(document, allow_nan=False), "utf-8")
-            partial.replace(target)
-        finally:
-            partial.unlink(missing_ok=True)
-    except OSError as error:
-        raise UsageError(
-            f"Cannot write the results to {target}: {error.strerror}. Choose another place."
-        ) from error
+    write_text(path, json.dumps(document, allow_nan=False), "the results")
 
 
 def load_results(path: str | os.PathLike[str]) -> list[Result]:

@@ -1,0 +1,20 @@
+"""The subcommands. Each module has ``add_parser(subparsers)`` and ``run(arguments)``.
+
+They import the frameworks only in ``run``, so that ``--help`` is instant.
+"""
+
+import sys
+import time
+from collections.abc import Callable
+
+AGREES, DIVERGES, COULD_NOT_RUN = 0, 1, 2
+
+
+def stopwatch() -> Callable[[str, str], None]:
+    """A function that shows a name's next step on standard error, with the time since now."""
+    started = time.monotonic()
+
+    def progress(name: str, step: str) -> None:
+        print(f"[{time.monotonic() - started:5.1f}s] {name}: {step}", file=sys.stderr, flush=True)
+
+    return progress

@@ -1,0 +1,1 @@
+"""Move weights between the frameworks: find the mapping, apply it, and undo it."""
