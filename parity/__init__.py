@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from parity.errors import CheckpointError, DeviceError, ModelError, ParityError, UsageError
     from parity.harness.port import Port, Text
     from parity.judging.limits import Excuses, Limit
+    from parity.migration.mapping import WeightMapping
     from parity.report.storage import load_results
     from parity.result import Culprit, Layer, Measurement, Result
 
@@ -31,13 +32,22 @@ __all__ = [
     "Result",
     "Text",
     "UsageError",
+    "WeightMapping",
     "assert_parity",
     "compare",
     "load_results",
     "use_device",
 ]
 
-_HOMES = ("errors", "result", "judging.limits", "harness.port", "report.storage", "comparison")
+_HOMES = (
+    "errors",
+    "result",
+    "judging.limits",
+    "harness.port",
+    "report.storage",
+    "migration.mapping",
+    "comparison",
+)
 
 
 def __getattr__(name: str) -> Any:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import sys
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, fields
 from fnmatch import fnmatchcase
@@ -12,20 +11,15 @@ from pathlib import Path
 from typing import Any
 
 from parity.errors import DeviceError, UsageError, suggest
+from parity.files import read_toml
 from parity.frameworks.devices import Device
 from parity.records import Node
 from parity.result import ACCUMULATED_LIMIT, OWN_LIMIT, Bound
-
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
 
 OWN = Bound(OWN_LIMIT)
 ACCUMULATED = Bound(ACCUMULATED_LIMIT)
 
 _DTYPES = ("float64", "float32", "float16", "bfloat16")
-_LARGEST_FILE = 1 << 20
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -100,14 +94,7 @@ def load_limits(limits: Limits) -> list[Limit]:
 
 
 def _read(path: Path) -> list[Limit]:
-    try:
-        if path.stat().st_size > _LARGEST_FILE:
-            raise UsageError(f"{path} is over 1 MB, so it is no file of limits. Check the path.")
-        document = tomllib.loads(path.read_text("utf-8-sig"))
-    except OSError as error:
-        raise UsageError(f"Cannot read the limits in {path}: {error.strerror}.") from None
-    except ValueError as error:
-        raise UsageError(f"{path} is not valid TOML saved as UTF-8: {error}") from None
+    document = read_toml(path, "limits")
     tables = document.pop("limit", [])
     if document or not isinstance(tables, list) or not all(isinstance(t, dict) for t in tables):
         found = repr(next(iter(document))) if document else "a limit in another form"

@@ -1,0 +1,1 @@
+"""Find which reference weight belongs where, by running the port on candidates."""

@@ -1,0 +1,205 @@
+"""`WeightMapping`: rules from the port's weight names to their sources, and their file."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import tomlkit
+
+from parity.errors import UsageError, suggest
+from parity.files import read_toml, write_text
+from parity.migration.sources import KEEP, Source, Term
+from parity.migration.templates import generalise, template
+
+FORMAT = "parity-mapping"
+VERSION = 1
+
+_KEYS = ("format", "version", "unused", "weights", "saved_as")
+_WIDTH = 160
+
+
+@dataclass(frozen=True)
+class WeightMapping:
+    """Where each of the port's weights comes from. In names, ``{n}`` is any layer's number."""
+
+    rules: Mapping[str, Source] = field(default_factory=dict)
+    unused: tuple[str, ...] = ()
+    """The reference's weights that the port has no place for."""
+    saved_as: Mapping[str, Source] = field(default_factory=dict)
+    """The names in a MindSpore checkpoint of the parameters whose name is not their path."""
+    notes: tuple[str, ...] = field(default=(), compare=False)
+    """What running the port did not confirm."""
+
+    @property
+    def missing(self) -> tuple[str, ...]:
+        """The port's weights that get no value."""
+        return tuple(name for name, source in self.rules.items() if source == KEEP)
+
+    @classmethod
+    def summarising(
+        cls,
+        sources: Mapping[str, Source],
+        reference: Collection[str],
+        unused: Iterable[str] = (),
+        saved_as: Mapping[str, str] | None = None,
+        notes: Iterable[str] = (),
+    ) -> WeightMapping:
+        """The shortest mapping that gives each port weight its source."""
+        renames = {path: Source((Term(name),)) for path, name in (saved_as or {}).items()}
+        return cls(
+            generalise(sources, reference),
+            tuple(generalise({name: Source((Term(name),)) for name in unused}, reference)),
+            generalise(renames, ()),
+            tuple(notes),
+        )
+
+    def for_port(self, names: Iterable[str]) -> dict[str, Source]:
+        """The source of each of these port weights that has a rule."""
+        return _expand(self.rules, names)
+
+    def for_reference(self, names: Collection[str]) -> dict[str, Source]:
+        """The source of every port weight that these reference weights give rise to.
+
+        A rule without a layer number is always there, whether or not its weights are.
+        """
+        targets = {key: None for key in self.rules if not template(key).variables}
+        for key, source in self.rules.items():
+            for origin in source.names if template(key).variables else ():
+                found = filter(None, map(template(origin).match, names))
+                targets.update(dict.fromkeys(map(template(key).fill, found)))
+        for key in [key for key, source in self.rules.items() if not source.names]:
+            targets.update(dict.fromkeys(_beside(key, list(targets))))
+        return self.for_port(targets)
+
+    def expects_unused(self, name: str) -> bool:
+        return any(template(pattern).match(name) is not None for pattern in self.unused)
+
+    def checkpoint_names(self, paths: Collection[str]) -> dict[str, str]:
+        """What MindSpore's checkpoint functions call each of these parameters."""
+        renamed = _expand(self.saved_as, paths)
+        return {path: renamed[path].names[0] if path in renamed else path for path in paths}
+
+    def path_of(self, saved: str) -> str:
+        """The reverse of `checkpoint_names`."""
+        for key, source in self.saved_as.items():
+            if (values := template(source.names[0]).match(saved)) is not None:
+                path = template(key).fill(values)
+                if self.checkpoint_names([path])[path] == saved:
+                    return path
+        return saved
+
+    def __str__(self) -> str:
+        document = tomlkit.document()
+        document.add(tomlkit.comment("Each rule: a weight of the port = where it comes from."))
+        for note in self.notes:
+            document.add(tomlkit.comment(" ".join(note.split())))
+        document.update(format=FORMAT, version=VERSION)
+        if self.unused:
+            document["unused"] = tomlkit.item(list(self.unused)).multiline(True)
+        for name, rules in (("weights", self.rules), ("saved_as", self.saved_as)):
+            if rules:
+                document[name] = {key: _item(key, rule.to_plain()) for key, rule in rules.items()}
+        return tomlkit.dumps(document)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        write_text(path, str(self), "the mapping")
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> WeightMapping:
+        document = read_toml(path, "weight rules", megabytes=16)
+        if document.get("format", FORMAT) != FORMAT:
+            raise UsageError(f"{path} is not a parity mapping. Check the path.")
+        if document.get("version", VERSION) != VERSION:
+            raise UsageError(
+                f"{path} has format version {document['version']!r}, and this parity reads version "
+                f"{VERSION}. Upgrade parity."
+            )
+        for key in document.keys() - _KEYS:
+            raise UsageError(
+                f"{path} holds {key!r}.{suggest(key.lower(), _KEYS)} Rules go below a line "
+                "[weights]."
+            )
+        try:
+            unused = document.get("unused", [])
+            if not isinstance(unused, list) or not all(isinstance(name, str) for name in unused):
+                raise UsageError("unused must be a list of the reference's weight names.")
+            for name in unused:
+                template(name)
+            rules, saved_as = (_parse(document.get(key, {})) for key in ("weights", "saved_as"))
+            if any(len(source.names) != 1 for source in saved_as.values()):
+                raise UsageError("Each entry of saved_as must be one name.")
+        except UsageError as error:
+            raise UsageError(f"{path}: {error}") from None
+        return cls(rules, tuple(unused), saved_as)
+
+    @classmethod
+    def of(cls, rules: Rules | None) -> WeightMapping:
+        """From a mapping, its file, or a dict of rules as the file's ``[weights]`` holds them."""
+        if isinstance(rules, WeightMapping):
+            return rules
+        if isinstance(rules, str | os.PathLike):
+            return cls.load(rules)
+        return cls(_parse({} if rules is None else rules))
+
+
+Rules = WeightMapping | Mapping[str, Any] | str | os.PathLike[str]
+
+
+def _expand(rules: Mapping[str, Source], names: Iterable[str]) -> dict[str, Source]:
+    """Where several rules match a name, the one with the fewest variables holds."""
+    general = [(template(key), rule) for key, rule in rules.items() if template(key).variables]
+    general.sort(key=lambda entry: len(entry[0].variables))
+    sources = {}
+    for name in names:
+        if name in rules:
+            sources[name] = rules[name]
+            continue
+        for key, rule in general:
+            if values := key.match(name):
+                sources[name] = rule.renamed(lambda n, v=values: template(n).fill(v))  # type: ignore[misc]
+                break
+    return sources
+
+
+def _beside(key: str, targets: list[str]) -> list[str]:
+    """A rule that reads nothing holds wherever its nearest cell with other weights is."""
+    segments = key.split(".")
+    for depth in range(len(segments) - 1, 0, -1):
+        names = (".".join([*target.split(".")[:depth], *segments[depth:]]) for target in targets)
+        if found := list(filter(template(key).match, names)):
+            return found
+    return []
+
+
+def _parse(table: Any, prefix: str = "") -> dict[str, Source]:
+    if not isinstance(table, Mapping) or not all(isinstance(key, str) for key in table):
+        raise UsageError(
+            "Weight rules are a parity.WeightMapping, the path of its file, or a table from the "
+            f"port's weight names to the reference's; this is {table!r:.60}."
+        )
+    rules = {}
+    for name, plain in table.items():
+        key = prefix + name.strip()
+        if isinstance(plain, Mapping) and not plain.keys() & {"join", "groups", "shares"}:
+            rules.update(_parse(plain, f"{key}."))  # TOML reads a.b without quotes as two tables
+            continue
+        try:
+            rules[key] = plain if isinstance(plain, Source) else Source.parse(plain)
+            variables = template(key).variables
+            if any(not template(origin).variables <= variables for origin in rules[key].names):
+                raise UsageError("Each variable on the right must also be on the left.")
+        except UsageError as error:
+            raise UsageError(f"The rule for {key} is wrong. {error}") from None
+    return rules
+
+
+def _item(key: str, plain: str | dict[str, Any]) -> Any:
+    if isinstance(plain, str):
+        return plain
+    parts = tomlkit.item(plain["join"]).multiline(len(key) + len(str(plain)) > _WIDTH)
+    table = tomlkit.inline_table()
+    table.update({**plain, "join": parts})
+    return table if len(plain) > 1 else parts
