@@ -15,6 +15,10 @@ class UsageError(ParityError):
     """An argument, input, limit or declaration is wrong."""
 
 
+class ConfigError(UsageError):
+    """A config cannot be read, or asks for what the port does not do."""
+
+
 class DeviceError(ParityError):
     """The requested device is absent or cannot be selected."""
 

@@ -95,6 +95,13 @@ class Case:
                 inputs = inputs(config)
         return reference, port, inputs
 
+    def build_port(self) -> Any:
+        """The port alone, on the declared config. Its weights take no memory until they are set."""
+        from parity.frameworks import mindspore_side
+
+        with self._running("port", "building the port"), mindspore_side.uninitialised():
+            return self.port.port(*_given(copy.deepcopy(self.port.config)))
+
     def compare(
         self, settings: Settings, progress: Callable[[str], None] = lambda step: None
     ) -> Result:

@@ -1,0 +1,1 @@
+"""Read, shrink and translate transformers configs."""
