@@ -9,9 +9,22 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from parity.comparison import assert_parity, compare, use_device
-    from parity.errors import CheckpointError, DeviceError, ModelError, ParityError, UsageError
+    from parity.configs.findings import TranslatedConfig
+    from parity.configs.reading import read_config
+    from parity.configs.shrinking import shrink
+    from parity.errors import (
+        CheckpointError,
+        ConfigError,
+        DeviceError,
+        ModelError,
+        ParityError,
+        UsageError,
+    )
     from parity.harness.port import Port, Text
+    from parity.harness.routing import translate_config
     from parity.judging.limits import Excuses, Limit
+    from parity.errors import WeightWarning
+    from parity.migration.loading import load_weights
     from parity.migration.mapping import WeightMapping
     from parity.report.storage import load_results
     from parity.result import Culprit, Layer, Measurement, Result
@@ -20,6 +33,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "CheckpointError",
+    "ConfigError",
     "Culprit",
     "DeviceError",
     "Excuses",
@@ -31,11 +45,17 @@ __all__ = [
     "Port",
     "Result",
     "Text",
+    "TranslatedConfig",
     "UsageError",
     "WeightMapping",
+    "WeightWarning",
     "assert_parity",
     "compare",
     "load_results",
+    "load_weights",
+    "read_config",
+    "shrink",
+    "translate_config",
     "use_device",
 ]
 
@@ -44,9 +64,13 @@ _HOMES = (
     "result",
     "judging.limits",
     "harness.port",
+    "configs.shrinking",
+    "configs.findings",
+    "harness.routing",
     "report.storage",
     "migration.mapping",
     "comparison",
+    "migration.loading",
 )
 
 

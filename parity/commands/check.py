@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from parity.commands import AGREES, COULD_NOT_RUN, DIVERGES, stopwatch
-from parity.errors import ParityError
+from parity.commands.config import SOURCE_OPTIONS
+from parity.errors import ParityError, UsageError
 from parity.options import OPTIONS, RESULTS_FILE
 
 
@@ -23,8 +24,16 @@ def add_parser(subparsers: Any) -> argparse.ArgumentParser:
     parser.add_argument(
         "ports",
         nargs="+",
-        metavar="PORT",
-        help="a name such as bert, file.py:name or module:name",
+        metavar="PORT|SOURCE",
+        help="a port (a name such as bert, file.py:name or module:name), or a source (a hub name, "
+        "a checkpoint's folder or a config.json) whose model_type leads to one",
+    )
+    for name, settings in SOURCE_OPTIONS.items():
+        parser.add_argument(name, **settings)
+    parser.add_argument(
+        "--smoke",
+        action="store_true",
+        help="check the architecture on the shrunk config, with no weights downloaded",
     )
     for name, settings in OPTIONS.items():
         parser.add_argument(f"--{name}", **settings)
@@ -35,16 +44,37 @@ def run(arguments: argparse.Namespace) -> int:
     progress = stopwatch()
     from parity.harness.cases import Settings, cases_of
     from parity.harness.registry import find_ports
+    from parity.harness.selection import is_source, smoke_port, source_cases
     from parity.report.storage import NotRun, save_results
     from parity.report.text import summary_table
 
+    likely = bool(arguments.port or arguments.smoke)
+    sources = [spec for spec in arguments.ports if is_source(spec, likely=likely)]
+    named = [spec for spec in arguments.ports if spec not in sources]
+    if (arguments.port or arguments.vouch) and not sources:
+        raise UsageError(
+            f"--port and --vouch go with a checkpoint or a config, and {named[0]!r} is a port. For "
+            "a checkpoint of that name, give its owner too, or its folder as ./name."
+        )
+    if arguments.smoke and arguments.pretrained:
+        raise UsageError("--smoke loads no checkpoint and --pretrained does. Give one of them.")
     settings = Settings.parse(arguments.device, arguments.reference_device, arguments.limits)
     settings.require_devices()
     if sys.stderr.isatty():
         progress("parity", "importing the frameworks")
     settings.use_devices()
     results, not_run = [], []
-    for case in cases_of(find_ports(arguments.ports, (), Path.cwd()), arguments.pretrained):
+    ports = find_ports(named, (), Path.cwd()) if named else []
+    small = [smoke_port(port) for port in ports] if arguments.smoke else ports
+    cases = cases_of(small, arguments.pretrained) if ports else []
+    for source in dict.fromkeys(sources):
+        progress(source, "checking the config")
+        try:
+            cases += source_cases(source, arguments.port, arguments.smoke, arguments.vouch, ports)
+        except ParityError as error:
+            not_run.append(NotRun(source, str(error)))
+            print(f"parity: {error}", file=sys.stderr)
+    for case in cases:
         try:
             results.append(case.compare(settings, partial(progress, case.name)))
             print(results[-1], flush=True)

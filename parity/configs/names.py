@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 GROUPS = (
@@ -71,6 +71,14 @@ def meaning(name: str) -> str:
     """The usual transformers name for a field. Anything before the last dot is left out."""
     last = name.rpartition(".")[2]
     return _MEANINGS.get(last, last)
+
+
+def meanings(names: Collection[str]) -> dict[str, str]:
+    """The meaning of each field of one config."""
+    found = {name: meaning(name) for name in names}
+    if "hidden_dim" in found and "dim" in found:  # as in DistilBERT and Meta's Llama
+        found["hidden_dim"] = "intermediate_size"
+    return found
 
 
 def spelling(fields: Mapping[str, Any], wanted: str) -> str | None:

@@ -30,7 +30,7 @@ def read_config(source: Source) -> Any:
 
 def read_fields(source: Source) -> Fields:
     """The fields as the file spells them."""
-    path = _locate(source)
+    path = locate(source)
     try:
         fields = json.loads(path.read_bytes(), object_pairs_hook=_object)
     except OSError as error:
@@ -55,12 +55,12 @@ def read_fields(source: Source) -> Fields:
 
 def config_of(fields: Fields, source: Source, kind: Any = None) -> Any:
     """Build a config of that class, by default the one that owns the fields' ``model_type``."""
-    from transformers import CONFIG_MAPPING, PretrainedConfig
+    from transformers import PretrainedConfig
 
     named = fields.get("model_type", "")
     if not isinstance(named, str):
         raise ConfigError(f'{source}: model_type is {named!r}. Make it a name, such as "bert".')
-    kind = kind or (CONFIG_MAPPING[named] if named in CONFIG_MAPPING else PretrainedConfig)
+    kind = kind or owner_of(named) or PretrainedConfig
     given = copy.deepcopy(fields)
     if kind is not PretrainedConfig:
         given.pop("model_type", None)
@@ -74,6 +74,16 @@ def config_of(fields: Fields, source: Source, kind: Any = None) -> Any:
         ) from error
     require_whole_heads(config, source, fields)
     return config
+
+
+def owner_of(model_type: str) -> Any:
+    """The config class that transformers has for the type, or None."""
+    from transformers import CONFIG_MAPPING
+
+    try:
+        return CONFIG_MAPPING[model_type]  # it loads lazily, and its get() finds nothing
+    except KeyError:
+        return None
 
 
 def is_config(candidate: Any) -> bool:
@@ -96,7 +106,17 @@ def fields_of(config: Any) -> Fields:
     with quietly():
         fields: Fields = config.to_dict()
     fields["model_type"] = config.model_type
+    fields["transformers_version"] = config.transformers_version  # to_dict gives the installed one
     return fields
+
+
+def saved_fields(config: Any) -> Fields:
+    """The fields without those that every transformers config has, at their usual values."""
+    from transformers import PretrainedConfig
+
+    usual = PretrainedConfig().to_dict()
+    own = {n: v for n, v in fields_of(config).items() if n not in usual or usual[n] != v}
+    return own | {name: saved_fields(part) for name, part in parts_of(config).items()}
 
 
 def require_whole_heads(config: Any, source: Source, written: Fields | None = None) -> None:
@@ -146,7 +166,8 @@ def _require_whole_heads(fields: Mapping[str, Any], source: Source) -> None:
             )
 
 
-def _locate(source: Source) -> Path:
+def locate(source: Source) -> Path:
+    """The config's file, which is fetched if the source is a hub name."""
     path = Path(source).expanduser()
     if path.is_dir():
         if not (path / CONFIG_FILE).is_file():

@@ -14,7 +14,8 @@ from parity.errors import ModelError, ParityError, UsageError, origin, summarise
 from parity.frameworks.devices import Device
 from parity.harness.loading import load_declared
 from parity.harness.port import Port, Text
-from parity.harness.texts import seeded_tokens, tokenized
+from parity.harness.references import Reference, port_config_of
+from parity.harness.samples import stock_inputs, takes_text
 from parity.judging.limits import Limit, load_limits
 from parity.result import Result
 
@@ -53,10 +54,12 @@ class Settings:
 class Case:
     port: Port
     pretrained: bool = False
+    title: str = ""
+    """The name of a case that was routed from a checkpoint or a config."""
 
     @property
     def name(self) -> str:
-        return f"{self.port.name}-pretrained" if self.pretrained else self.port.name
+        return self.title or self.port.name + "-pretrained" * self.pretrained
 
     def build(self) -> tuple[Any, Any, Inputs]:
         """The reference, the port with the same weights, and their inputs."""
@@ -72,7 +75,7 @@ class Case:
 
         declared = self.port
         if self.pretrained:
-            reference = checkpoints.load_pretrained(declared)
+            reference = checkpoints.load_pretrained(declared, self._checkpoint_config())
             config = reference.config
         else:
             config = copy.deepcopy(declared.config)
@@ -81,15 +84,15 @@ class Case:
         loaded_later = declared.weights is not None
         lazily = mindspore_side.uninitialised() if loaded_later else nullcontext()
         with self._running("port", "building the port"), lazily:
-            port = declared.port(*_given(config))
+            port = declared.port(*_given(port_config_of(declared, config)))
         require_models(reference, port)
         if loaded_later and not self.pretrained:
             checkpoints.seed_weights(torch_side.TorchAdapter(reference))
         inputs = declared.inputs
-        if isinstance(inputs, Text) and self.pretrained:
-            inputs = tokenized(inputs, config, checkpoints.load_tokenizer(declared))
-        elif isinstance(inputs, Text):
-            inputs = seeded_tokens(inputs, config)
+        if isinstance(inputs, Text):
+            real_text = self.pretrained and takes_text(config, reference)
+            tokenizer = checkpoints.load_tokenizer(declared, config) if real_text else None
+            inputs = stock_inputs(inputs, config, reference, port, tokenizer)
         elif callable(inputs):
             with self._running("inputs", "the inputs function"):
                 inputs = inputs(config)
@@ -100,7 +103,8 @@ class Case:
         from parity.frameworks import mindspore_side
 
         with self._running("port", "building the port"), mindspore_side.uninitialised():
-            return self.port.port(*_given(copy.deepcopy(self.port.config)))
+            config = port_config_of(self.port, copy.deepcopy(self.port.config))
+            return self.port.port(*_given(config))
 
     def compare(
         self, settings: Settings, progress: Callable[[str], None] = lambda step: None
@@ -123,6 +127,15 @@ class Case:
                 name=self.name,
                 progress=progress,
             )
+
+    def _checkpoint_config(self) -> Any:
+        """Checked before any weights are fetched. None if the reference is not transformers'."""
+        from parity.harness import checkpoints, review
+
+        config = checkpoints.load_config(self.port)
+        if config is not None and config != self.port.config:
+            review.review(self.port, Reference(self.port.reference, config)).require_supported()
+        return config
 
     @contextmanager
     def _running(self, side: str, step: str) -> Iterator[None]:

@@ -11,9 +11,13 @@ from typing import Any
 
 import numpy as np
 
+from parity.configs.reading import config_of, is_config, is_config_class, read_fields
 from parity.errors import CheckpointError, summarise
 from parity.frameworks.torch_side import TorchAdapter
 from parity.harness.port import Port
+from parity.harness.references import as_class
+
+_TOKENIZER_FILES = ("*token*", "vocab*", "*.model")
 
 
 def seed_weights(reference: TorchAdapter) -> None:
@@ -37,16 +41,48 @@ def seed_weights(reference: TorchAdapter) -> None:
         reference.overwrite(weight, np.asarray(values, np.float32))
 
 
-def load_pretrained(port: Port) -> Any:
+def load_config(port: Port) -> Any:
+    """The checkpoint's config, in the reference's class. None if that is not transformers'."""
+    kind: Any = getattr(port.reference, "config_class", None)
+    if not is_config_class(kind):
+        return None
+    with _fetching(port, "config"):
+        written = read_fields(port.pretrained or "")
+    config = config_of(written, str(port.pretrained))
+    if config.model_type == kind.model_type and not isinstance(config, kind):
+        return config_of(written, str(port.pretrained), kind)
+    return as_class(config, kind)
+
+
+def load_pretrained(port: Port, config: Any = None) -> Any:
+    load = port.reference.from_pretrained  # type: ignore[attr-defined]
     with _fetching(port, "weights"):
-        return port.reference.from_pretrained(port.pretrained, dtype="float32")  # type: ignore[attr-defined]
+        if config is None:
+            return load(port.pretrained, dtype="float32")
+        model, found = load(
+            port.pretrained, config=config, dtype="float32", output_loading_info=True
+        )
+    missing = sorted(found["missing_keys"])
+    if 2 * len(missing) > len(model.state_dict()):  # a head or a pooler may well be absent
+        raise CheckpointError(
+            f"{str(port.pretrained)!r} is no checkpoint of {type(model).__name__}: it lacks "
+            f"{len(missing)} of its {len(model.state_dict())} weights, such as {missing[0]}. "
+            "Choose a port whose reference fits it, or check the config alone with --smoke."
+        )
+    return model
 
 
-def load_tokenizer(port: Port) -> Any:
+def load_tokenizer(port: Port, config: Any = None) -> Any:
+    """None for a folder that was saved without one."""
     from transformers import AutoTokenizer
 
+    folder = Path(port.pretrained or "")
+    if folder.is_dir() and not any(any(folder.glob(name)) for name in _TOKENIZER_FILES):
+        print(f"{folder} has no tokenizer, so the token ids are seeded.", file=sys.stderr)
+        return None
+    known = {"config": config} if is_config(config) else {}
     with _fetching(port, "tokenizer"):
-        return AutoTokenizer.from_pretrained(str(port.pretrained))
+        return AutoTokenizer.from_pretrained(str(port.pretrained), trust_remote_code=False, **known)
 
 
 @contextmanager
@@ -70,7 +106,7 @@ def _fetching(port: Port, what: str) -> Iterator[None]:
         raise CheckpointError(
             f"The reference of {port.name!r} cannot load the {what} of {str(port.pretrained)!r}: "
             f"{summarise(error)}\nCheck the name and the network. On a machine without one, copy "
-            "the checkpoint there and give its folder as pretrained=, or leave out that option."
+            "the checkpoint there and give its folder. A smoke run needs only its config.json."
         ) from error
     finally:
         logging.set_verbosity(verbosity)

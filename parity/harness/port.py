@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import KW_ONLY, dataclass
 from os import PathLike
 from typing import Any, Literal
 
 from parity.capture.inputs import Inputs
+from parity.configs.reading import is_config
 from parity.errors import UsageError
 from parity.judging.limits import Excuses, Limits
 from parity.pairing.explicit import PathMapping
@@ -39,7 +40,8 @@ class Port:
     port: Callable[..., Any]
     """Builds the MindSpore cell from the same config."""
     config: Any = None
-    """A small config for the offline run. With none, both are built without arguments."""
+    """A small config for the offline run. With none, a transformers reference gets a shrunk one,
+    and any other is built without arguments, as is the port."""
     weights: Callable[[dict[str, Array]], Mapping[str, Array]] | None = dict
     """Turns the reference's state dict into the port's. None: both are built with their weights."""
     inputs: Inputs | Callable[[Any], Inputs] | Text = Text()
@@ -49,6 +51,16 @@ class Port:
     limits: Limits = ()
     mapping: PathMapping | None = None
     excuse: Excuses | None = None
+    port_config: type | None = None
+    """The port's own config class, to which the reference's config is translated."""
+    renames: Mapping[str, str] | None = None
+    """The reference's field names to those of ``port_config``, beyond the usual ones."""
+    fixed: Mapping[str, Any] | None = None
+    """Fields of ``port_config`` to values, or to functions of the reference's config."""
+    vouch: Collection[str] | Mapping[str, Any] = ()
+    """Fields without which the port is right: at any value, or at the one given."""
+    model_types: Collection[str] | None = None
+    """The ``model_type`` values that lead to this port. By default, its reference's."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not self.name:
@@ -71,3 +83,29 @@ class Port:
                 f"Port {self.name!r} names a pretrained checkpoint, so its reference must be a "
                 "class with from_pretrained(), as transformers' models are."
             )
+        self._settle_configs()
+
+    def _settle_configs(self) -> None:
+        from parity.harness import ownership, references
+
+        for name in ("vouch", "model_types"):
+            if isinstance(given := getattr(self, name), str):
+                object.__setattr__(self, name, (given,))
+        if self.config is None:
+            object.__setattr__(self, "config", references.default_config(self))
+        if self.port_config is None and (self.renames or self.fixed):
+            raise UsageError(
+                f"Port {self.name!r}: renames and fixed fill the port's own config class. Name "
+                "that class as port_config=."
+            )
+        if self.port_config is not None and not isinstance(self.port_config, type):
+            raise UsageError(
+                f"Port {self.name!r}: port_config must be a class, not a "
+                f"{type(self.port_config).__name__} object. Give values of your own as fixed=."
+            )
+        if self.port_config is not None and not is_config(self.config):
+            raise UsageError(
+                f"Port {self.name!r}: port_config is filled from a transformers config, so give "
+                "one as config=, or a transformers model class as the reference."
+            )
+        ownership.check_declaration(self)

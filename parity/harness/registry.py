@@ -10,6 +10,7 @@ from pathlib import Path
 from types import ModuleType
 
 from parity.errors import ParityError, UsageError, origin, suggest, summarise
+from parity.harness.ownership import WAYS_OUT, check_claims
 from parity.harness.port import Port
 
 GROUP = "parity.ports"
@@ -43,7 +44,13 @@ def find_ports(selected: Iterable[str], configured: Iterable[str], folder: Path)
     for port in ports:
         if unique.setdefault(port.name, port) is not port:
             raise UsageError(f"Two ports are named {port.name!r}. Rename one of them.")
+    check_claims(unique.values())
     return list(unique.values())
+
+
+def load_ports(spec: str, folder: Path) -> list[Port]:
+    """The ports of one name, ``file.py:name`` or ``module:name``."""
+    return _load(spec, folder, {})
 
 
 def _load(spec: str, folder: Path, named: dict[str, Port]) -> list[Port]:
@@ -56,7 +63,8 @@ def _load(spec: str, folder: Path, named: dict[str, Port]) -> list[Port]:
         if spec not in places:
             raise UsageError(
                 f"No port is named {spec!r}.{suggest(spec.lower(), known)} Known ports: "
-                f"{', '.join(known) or 'none'}. For your own, give file.py:name."
+                f"{', '.join(known) or 'none'}. For your own, give file.py:name; for a "
+                "checkpoint, its folder or its hub name with the owner."
             )
         place = places[spec]
     source, attribute = (place, "") if place.endswith(".py") else _split(place)
@@ -85,8 +93,9 @@ def _import(source: str, folder: Path) -> ModuleType:
     except ParityError:
         raise
     except Exception as error:
+        advice = WAYS_OUT if "already used by a Transformers" in str(error) else ""
         raise UsageError(
-            f"Importing {source} failed: {summarise(error)}\n{origin(error)}".strip()
+            f"Importing {source} failed: {summarise(error)}\n{origin(error)}{advice}".strip()
         ) from error
 
 

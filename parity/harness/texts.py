@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from parity.configs.rotary import tables_of, type_of
 from parity.errors import UsageError
 from parity.harness.port import Text
 from parity.records import Array
@@ -47,7 +48,11 @@ def tokenized(text: Text, config: Any, tokenizer: Any) -> dict[str, Array]:
 
 
 def _position_limit(config: Any) -> int:
-    return min(getattr(config, "max_position_embeddings", _MOST_TOKENS), _MOST_TOKENS)
+    tables = tables_of(getattr(config, "__dict__", {}))
+    if any(type_of(table) == "dynamic" for table in tables):  # it acts only beyond the limit
+        return _MOST_TOKENS
+    limit = getattr(config, "max_position_embeddings", None) or 0
+    return min(limit, _MOST_TOKENS) if limit > 0 else _MOST_TOKENS
 
 
 def _samples(text: Text) -> list[str]:

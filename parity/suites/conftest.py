@@ -6,8 +6,8 @@ from typing import Any
 import pytest
 
 from parity.errors import ParityError
-from parity.harness.cases import Case, Settings, cases_of
-from parity.harness.registry import find_ports
+from parity.harness.cases import Case, Settings
+from parity.harness.selection import select_cases
 from parity.plugin import OUTCOME, settings_of
 from parity.report.storage import to_plain
 from parity.result import Result
@@ -19,10 +19,12 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     config = metafunc.config
     try:
         settings_of(config).use_devices()
-        ports = find_ports(
-            config.option.parity_port, config.getini("parity_ports"), config.rootpath
+        cases = select_cases(
+            config.option.parity_port,
+            config.getini("parity_ports"),
+            config.rootpath,
+            config.option.parity_pretrained,
         )
-        cases = cases_of(ports, config.option.parity_pretrained)
     except ParityError as error:
         raise pytest.Collector.CollectError(str(error)) from None
     metafunc.parametrize("case", cases, ids=[case.name for case in cases])

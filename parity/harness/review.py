@@ -1,0 +1,294 @@
+"""Account for every field of a config against one port."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from parity.configs import effects, rotary
+from parity.configs.effects import UNKNOWN
+from parity.configs.findings import Finding, TranslatedConfig, spell
+from parity.configs.names import meaning
+from parity.configs.reading import Fields, is_config, saved_fields
+from parity.configs.schema import REQUIRED
+from parity.configs.translation import Target, Translation, levels_of
+from parity.configs.watching import attributes_of
+from parity.errors import ModelError, origin, summarise
+from parity.harness.port import Port
+from parity.harness.probing import Probe
+from parity.harness.references import (
+    Reference,
+    config_class_of,
+    needs_translation,
+    port_config_of,
+    translation_of,
+)
+from parity.harness.support import Judge
+
+_VOUCHED = "you vouch for it"
+
+
+def adopted(port: Port, reference: Reference) -> Port:
+    """The declaration with another reference. The port still gets its own class of config."""
+    kind = config_class_of(port)
+    takes = port.port_config or (None if isinstance(reference.config, kind) else kind)
+    return replace(
+        port, reference=reference.build, config=reference.config, port_config=takes, model_types=()
+    )
+
+
+def port_values(port: Port) -> Fields:
+    """The port's config as plain fields, with the checkpoint's dtype."""
+    if not needs_translation(port, port.config):
+        return saved_fields(port.config)
+    translation: Translation = translation_of(port, port.config, None)
+    built = translation.build()
+    return saved_fields(built) if is_config(built) else translation.plain()
+
+
+def review(declared: Port, reference: Reference, written: Fields | None = None) -> TranslatedConfig:
+    """``written`` is the config's file, which tells the fields given from those left out."""
+    return _Review(declared, reference, written).result()
+
+
+class _Review:
+    def __init__(self, declared: Port, reference: Reference, written: Fields | None) -> None:
+        self.declared, self.reference, self.written = declared, reference, written
+        self.port = port = adopted(declared, reference)
+        self.levels = levels_of(port.config)
+        self.values = {
+            p + n: v for p, level in self.levels.items() for n, v in level.fields.items()
+        }
+        self.translation: Translation | None = None
+        self.targets = [Target(path, v, v, (path,)) for path, v in self.values.items()]
+        if needs_translation(port, port.config):
+            self.translation = translation_of(port, port.config, None)
+            self.targets = self.translation.targets
+        self.feeds: dict[str, list[Target]] = defaultdict(list)
+        for target in self.targets:
+            for path in target.origins:
+                self.feeds[path].append(target)
+        self.probe = Probe(port)
+        self.reads = self.probe.port_reads
+
+    def result(self) -> TranslatedConfig:
+        if self.probe.failure:
+            return TranslatedConfig(self.port.name, (self._unbuildable(self.probe.failure),), {})
+        self.built = port_config_of(self.port, self.port.config)
+        self.opaque = not self.reads & {target.path for target in self.targets}
+        seen = {path: self._readers(path) for path in self.values}
+        judge = Judge(
+            self.declared.config, self.reference, self.probe, {p for p in seen if seen[p]}
+        )
+        labels, dropped = self._labels()
+        findings = []
+        for prefix, level in self.levels.items():
+            for name in level.fields:
+                path = prefix + name
+                finding = self._finding(prefix, name, labels.get(path), seen[path], judge)
+                if path in labels or seen[path] or finding.error or finding.remark == _VOUCHED:
+                    findings.append(finding)
+        findings += [*dropped, *self._port_only()]
+        return TranslatedConfig(
+            self.port.name, tuple(findings), port_values(self.port), tuple(self._remarks())
+        )
+
+    def _finding(
+        self, prefix: str, name: str, label: str | None, readers: list[Target], judge: Judge
+    ) -> Finding:
+        path, value = prefix + name, self.values[prefix + name]
+        shown = label or self.reference.part + path
+        if name == "model_type" and not readers:
+            return Finding(shown, self._model_type(prefix, value), "kept", (), "it picks the port")
+        lost = self._lost_keys(path, readers)
+        if readers and not lost:
+            return self._supported(shown, value, label is not None, readers)
+        fixed = next((t.value for t in self.targets if t.overrides == path), UNKNOWN)
+        if self._is_vouched(value, path, shown):
+            error, why = False, _VOUCHED
+        elif lost:
+            error, why = True, f"the port never reads its {', '.join(lost)}"
+        else:
+            error, why = judge.judge(prefix, name, fixed)
+        if error and self.translation and not is_config(self.built) and not lost:
+            kind = self.translation.kind.__name__
+            takers = ", ".join(target.path for target in self.feeds[path])
+            why += f" ({kind} holds it as {takers})" if takers else ""
+            why += f" ({kind} has no field for it)" * (not takers and fixed is UNKNOWN)
+        return Finding(shown, value, "unsupported", (), why, error)
+
+    def _supported(self, shown: str, value: Any, given: bool, readers: list[Target]) -> Finding:
+        names = tuple(target.path for target in readers)
+        first = readers[0]
+        differing = [t for t in readers if t.default is not REQUIRED and t.default != t.value]
+        if not given and differing:
+            remark = f"the port's default is {spell(differing[0].default)}"
+            return Finding(shown, first.value, "defaulted differently", names, remark)
+        remarks = [] if given else ["the reference's default"]
+        if spell(first.value) != spell(value) and not isinstance(value, dict):
+            remarks.append(f"written as {spell(first.value)}")
+        plain = shown.removeprefix(self.reference.part)
+        if not self.translation or plain in names or (is_config(self.built) and "rope_" in plain):
+            others = names if len(names) > 1 else ()
+            return Finding(shown, value, "kept", others, "; ".join(remarks))
+        return Finding(shown, value, "renamed", names, "; ".join(remarks))
+
+    def _readers(self, path: str) -> list[Target]:
+        """The port's fields that hold this one, if the port makes use of any."""
+        targets = self.feeds[path]
+        if self.opaque:  # it copies the config whole, so only a comparison can tell
+            return [] if meaning(path) in effects.FEATURES else targets
+        used = any(t.path in self.reads or self._acts_through_others(t) for t in targets)
+        return targets if used else []
+
+    def _acts_through_others(self, target: Target) -> bool:
+        """Whether the port's config class works it into a field that the port does read."""
+        if not self.translation or is_config(self.built):
+            return False
+        *outer, name = target.path.split(".")
+        translation, built = self.translation, self.built
+        for step in outer:
+            translation, built = translation.values[step], getattr(built, step, None)
+        if not hasattr(built, name):
+            return True
+        prefix = target.path.removesuffix(name)
+        read = {n: v for n, v in attributes_of(built).items() if prefix + n in self.reads}
+        for other in (*effects.nudges(target.value), target.default, None):
+            with suppress(Exception):
+                trial = replace(translation, values={**translation.values, name: other}).build()
+                if any(spell(getattr(trial, key)) != spell(held) for key, held in read.items()):
+                    return True
+        return False
+
+    def _lost_keys(self, path: str, readers: list[Target]) -> list[str]:
+        """The settings inside ``rope_scaling`` that the reference reads and the port does not."""
+        table = self.values[path]
+        if meaning(path) != "rope_scaling" or not table or not readers:
+            return []
+        if any(target.how == "fixed" or target.path not in self.reads for target in readers):
+            return []  # the user's own code took it apart
+        held = self.built
+        for step in readers[0].path.split("."):
+            held = getattr(held, step, {})
+        if not isinstance(held, dict):
+            return []
+        read = {r.rpartition(".")[2] for r in self.reads for t in readers if f"{t.path}." in r}
+        read |= {"rope_type"} if "type" in read else set()
+        prefix = path.removesuffix("rope_scaling")
+        declared = levels_of(self.declared.config) if is_config(self.declared.config) else {}
+        own = declared[prefix].fields.get("rope_scaling") if prefix in declared else None
+        if own and rotary.type_of(own) == table["rope_type"] and "factor" in read:
+            read.add("rope_type")  # the one type that the port is declared for
+        length = self.values.get(f"{prefix}max_position_embeddings")
+        theirs = self.probe.reference_reads
+        return [
+            key
+            for key, value in table.items()
+            if key not in read
+            and value is not None
+            and (key, value) != ("original_max_position_embeddings", length)
+            and (
+                key == "rope_type" or not theirs or path not in theirs or f"{path}.{key}" in theirs
+            )
+        ]
+
+    def _is_vouched(self, value: Any, *names: str) -> bool:
+        vouch = self.port.vouch
+        given = [name for name in (*names, names[0].rpartition(".")[2]) if name in vouch]
+        return any(not isinstance(vouch, Mapping) or vouch[name] == value for name in given)
+
+    def _labels(self) -> tuple[dict[str, str], list[Finding]]:
+        """Each path's name in the file, and the file's fields that transformers did not keep."""
+        part = self.reference.part
+        written = self.written or saved_fields(self.port.config)
+        labels: dict[str, str] = {}
+        dropped = []
+        for label, value in self._flattened(written, "" if self.written else part):
+            paths = (
+                self._paths_of(label.removeprefix(part), value) if label.startswith(part) else []
+            )
+            labels |= {path: label + suffix for path, suffix in paths}
+            if not label.startswith(part):
+                why = f"the port covers only {part.removesuffix('.')}"
+                dropped.append(Finding(label, value, "unsupported", (), why))
+            elif not paths:
+                why = (
+                    effects.harmless(label) or "transformers takes it in while it reads the config"
+                )
+                dropped.append(Finding(label, value, "unsupported", (), why))
+        return labels, dropped
+
+    def _flattened(self, fields: Fields, prefix: str) -> Iterator[tuple[str, Any]]:
+        nests = [self.reference.part + inner for inner in self.levels]
+        for name, value in fields.items():
+            if isinstance(value, dict) and any(n.startswith(f"{prefix}{name}.") for n in nests):
+                yield from self._flattened(value, f"{prefix}{name}.")
+            else:
+                yield prefix + name, value
+
+    def _paths_of(self, label: str, value: Any) -> list[tuple[str, str]]:
+        """Where a field of the file went, each with what its label adds."""
+        prefix = max((p for p in self.levels if label.startswith(p)), key=len)
+        name, level = label.removeprefix(prefix), self.levels[prefix]
+        if name in ("rope_parameters", "rope_scaling") and "rope_scaling" in level.fields:
+            inside = [key for key in rotary.APART if key in (value or {})]
+            return [(f"{prefix}rope_scaling", ""), *((prefix + key, f".{key}") for key in inside)]
+        alike = [field for field in level.fields if meaning(field) == meaning(name)]
+        names = (level.config.attribute_map.get(name), name, *alike)
+        return [(prefix + field, "") for field in names if field in level.fields][:1]
+
+    def _port_only(self) -> Iterator[Finding]:
+        for target in self.targets:
+            if target.origins or target.how == "part":
+                continue
+            if is_config(self.built) and target.path not in self.reads:
+                continue
+            if target.how == "implied":
+                default = "none" if target.default is REQUIRED else spell(target.default)
+                remark = f"the reference implies this; the port's default is {default}"
+                yield Finding(target.path, target.value, "defaulted differently", (), remark)
+            else:
+                remark = "fixed in the declaration" if target.how == "fixed" else "its default"
+                yield Finding(target.path, target.value, "port only", (), remark)
+
+    def _remarks(self) -> Iterator[str]:
+        ours = getattr(self.declared.reference, "__name__", "its reference")
+        if self.reference.stands_in:
+            yield f"transformers has no code for this model_type, so {ours} stands in for it."
+        elif self.reference.build is not self.declared.reference:
+            yield (
+                f"The port was written for {ours}. {self.reference.build.__name__} may differ in "
+                "ways that no field shows: `parity check --smoke` compares the port with it."
+            )
+        if self.opaque:
+            yield "The port reads no field by name, so each is taken as kept, but for features."
+
+    def _model_type(self, prefix: str, value: Any) -> Any:
+        at_top = self.written and not prefix and not self.reference.part
+        return self.written.get("model_type", value) if self.written and at_top else value
+
+    def _unbuildable(self, error: Exception) -> Finding:
+        """Name the field whose value the port refuses: the one that its declared value cures."""
+        declared = levels_of(self.declared.config) if is_config(self.declared.config) else {}
+        usual = {p + n: v for p, level in declared.items() for n, v in level.fields.items()}
+        by_sense = {(path.rpartition(".")[0], meaning(path)): v for path, v in usual.items()}
+        said = f"{summarise(error)} {origin(error)}".strip()
+        quoted = [p for p, v in self.values.items() if v and type(v) is str and v in str(error)]
+        for path in sorted(self.values, key=lambda path: path not in quoted):
+            value, prefix = self.values[path], path.rpartition(".")[0]
+            if not self.feeds[path] or effects.harmless(path) or meaning(path) == "model_type":
+                continue
+            fields = self.levels[prefix + "." * bool(prefix)].fields
+            others = (by_sense.get((prefix, meaning(path)), UNKNOWN), effects.neutral(path, fields))
+            for other in others:
+                if other is not UNKNOWN and other != value and self.probe.builds_with(path, other):
+                    why = f"the port cannot be built with it, and can with {spell(other)}. {said}"
+                    return Finding(self.reference.part + path, value, "unsupported", (), why, True)
+        raise ModelError(
+            f"Port {self.port.name!r} cannot be built from this config: {said}\nCheck that code "
+            "against the config's values.",
+            "port",
+        ) from error
