@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from parity.configs.findings import TranslatedConfig
     from parity.configs.reading import read_config
     from parity.configs.shrinking import shrink
+    from parity.conversion.differences import WeightDifferences
+    from parity.conversion.writing import Conversion
     from parity.errors import (
         CheckpointError,
         ConfigError,
@@ -20,8 +22,10 @@ if TYPE_CHECKING:
         ParityError,
         UsageError,
     )
+    from parity.harness.converting import convert
     from parity.harness.port import Port, Text
     from parity.harness.routing import translate_config
+    from parity.harness.weights import compare_weights
     from parity.judging.limits import Excuses, Limit
     from parity.errors import WeightWarning
     from parity.migration.loading import load_weights
@@ -34,6 +38,7 @@ __version__ = "0.1.0"
 __all__ = [
     "CheckpointError",
     "ConfigError",
+    "Conversion",
     "Culprit",
     "DeviceError",
     "Excuses",
@@ -47,10 +52,13 @@ __all__ = [
     "Text",
     "TranslatedConfig",
     "UsageError",
+    "WeightDifferences",
     "WeightMapping",
     "WeightWarning",
     "assert_parity",
     "compare",
+    "compare_weights",
+    "convert",
     "load_results",
     "load_weights",
     "read_config",
@@ -69,6 +77,8 @@ _HOMES = (
     "harness.routing",
     "report.storage",
     "migration.mapping",
+    "harness.converting",
+    "harness.weights",
     "comparison",
     "migration.loading",
 )

@@ -35,7 +35,7 @@ if TYPE_CHECKING:
 
 
 @contextmanager
-def _collector_paused() -> Iterator[None]:
+def collector_paused() -> Iterator[None]:
     """The records of a pass would set off a full collection, which takes a third of a second."""
     enabled = gc.isenabled()
     gc.disable()
@@ -46,7 +46,7 @@ def _collector_paused() -> Iterator[None]:
             gc.enable()
 
 
-@_collector_paused()
+@collector_paused()
 def compare(
     reference: Any,
     port: Any,

@@ -71,6 +71,27 @@ class Node:
 
 
 @dataclass(eq=False)
+class Entry:
+    """A tensor that a checkpoint holds: a parameter or a buffer, once however often it is tied."""
+
+    name: str
+    shape: Shape
+    dtype: str
+    trainable: bool
+    owners: list[Node]
+    aliases: list[str] = field(default_factory=list)
+    """Its other names."""
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def floating(self) -> bool:
+        return "float" in self.dtype
+
+
+@dataclass(eq=False)
 class Value:
     """One tensor of the reference's run, stored once however many calls saw it."""
 

@@ -7,11 +7,12 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import partial
+from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import Any, ClassVar, Protocol
 
 from parity.errors import ModelError, origin, summarise
-from parity.records import Array, Node, Weight
+from parity.records import Array, Entry, Node, Weight
 
 Arguments = dict[Any, Any]
 """A call's arguments: positional ones under their numbers, then keywords under their names."""
@@ -23,10 +24,17 @@ _ADVICE = {
 }
 
 
+@dataclass(frozen=True)
+class Replay:
+    """An observer's answer to a call whose result it knows. The call is not made."""
+
+    result: Any
+
+
 class Observer(Protocol):
     """Sees each call of a pass, and may change what goes in and comes out."""
 
-    def enter(self, node: Node, arguments: Arguments) -> Arguments: ...
+    def enter(self, node: Node, arguments: Arguments) -> Arguments | Replay: ...
 
     def leave(self, node: Node, result: Any) -> Any: ...
 
@@ -86,6 +94,10 @@ class Adapter(ABC):
         """A part's own parameters and buffers, each with whether it needs a counterpart."""
 
     @abstractmethod
+    def _saved(self, part: Any) -> Iterable[tuple[str, Any]]:
+        """A part's own parameters and persistent buffers."""
+
+    @abstractmethod
     def _evaluating(self) -> AbstractContextManager[None]:
         """Evaluation mode and exact arithmetic, undone on exit."""
 
@@ -125,6 +137,23 @@ class Adapter(ABC):
             if child is not None and id(child) not in seen:
                 node.children.append(self._list(prefix + name, child, node, seen))
         return node
+
+    @cached_property
+    def entries(self) -> dict[Entry, Any]:
+        """What a checkpoint of the model holds, with the tensors."""
+        found: dict[int, tuple[Entry, Any]] = {}
+        for node, part in self.parts.items():
+            for leaf, tensor in self._saved(part):
+                name = f"{node.path}.{leaf}" if node.path else leaf
+                if id(tensor) in found:
+                    found[id(tensor)][0].owners.append(node)
+                    found[id(tensor)][0].aliases.append(name)
+                elif tensor is not None and all(tensor.shape):
+                    dtype = self.dtype_of(tensor)
+                    trainable = "float" in dtype and bool(getattr(tensor, "requires_grad", False))
+                    entry = Entry(name, tuple(tensor.shape), dtype, trainable, [node])
+                    found[id(tensor)] = (entry, tensor)
+        return dict(found.values())
 
     def signature(self) -> inspect.Signature | None:
         try:
@@ -203,6 +232,8 @@ class Adapter(ABC):
 
         def watched(*args: Any, **kwargs: Any) -> Any:
             arguments = observer.enter(node, {**dict(enumerate(args)), **kwargs})
+            if isinstance(arguments, Replay):
+                return arguments.result
             try:
                 result = invoke(method, arguments)
                 self._wait()

@@ -21,7 +21,7 @@ from mindspore.nn.utils import no_init_parameters
 from parity.errors import CheckpointError, DeviceError, summarise
 from parity.frameworks.adapter import Adapter, Arguments, Observer
 from parity.frameworks.devices import Device
-from parity.records import Array, Weight
+from parity.records import Array, Entry, Weight
 
 VERSION = str(ms.__version__)
 
@@ -37,6 +37,10 @@ _NEEDS = {
 
 def is_model(candidate: Any) -> bool:
     return isinstance(candidate, nn.Cell)
+
+
+def dtype_named(name: str) -> Any:
+    return getattr(ms, name)
 
 
 def to_numpy(tensor: Any) -> Array:
@@ -197,6 +201,21 @@ class MindSporeAdapter(Adapter):
     def overwrite(self, weight: Weight, array: Array) -> None:
         _store(self.tensors[weight], array)
 
+    def own_values(self, entry: Entry) -> Array:
+        tensor = self.entries[entry]
+        return to_numpy(tensor.init_data() if tensor.has_init else tensor)
+
+    def checkpoint_name(self, entry: Entry) -> str:
+        """What ``save_checkpoint`` and ``load_param_into_net`` call it."""
+        tensor = self.entries[entry]
+        return str(tensor.name) if isinstance(tensor, ms.Parameter) else entry.name
+
+    def load(self, arrays: Iterable[tuple[Entry, Array]]) -> None:
+        """Copy the arrays in, and initialise whatever else has no values yet."""
+        for entry, array in arrays:
+            _store(self.entries[entry], array)
+        self.model.init_parameters_data()
+
     def call_site(self) -> tuple[str, int] | None:
         """The line of the user's code that is calling a cell now."""
         frame: FrameType | None = sys._getframe()
@@ -253,6 +272,10 @@ class MindSporeAdapter(Adapter):
         for name, parameter in part.parameters_and_names(expand=False):
             yield name, parameter, bool(parameter.requires_grad)
         yield from ((name, tensor, False) for name, tensor in part._buffers.items())
+
+    def _saved(self, part: Any) -> Iterable[tuple[str, Any]]:
+        fleeting = part._non_persistent_buffers_set
+        return [(name, tensor) for name, tensor, _ in self._state(part) if name not in fleeting]
 
     @contextmanager
     def _evaluating(self) -> Iterator[None]:

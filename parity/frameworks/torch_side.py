@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -17,7 +17,7 @@ from parity.chunks import CHUNK
 from parity.errors import DeviceError
 from parity.frameworks.adapter import Adapter
 from parity.frameworks.devices import Device
-from parity.records import Array, Weight
+from parity.records import Array, Entry, Weight
 
 VERSION = str(torch.__version__)
 
@@ -130,9 +130,30 @@ class TorchAdapter(Adapter):
         whole = source if source._base is None else source._base
         return result is not source and result._base is whole and result.numel() == source.numel()
 
-    def operators(self, listener: OperatorListener) -> TorchFunctionMode:
-        """A context in which the listener hears of every operator that torch runs."""
-        return _Operators(listener)
+    def operators(self, listener: OperatorListener, attributes: bool = False) -> TorchFunctionMode:
+        """A context in which the listener hears of every operator, and if asked of ``x.T`` too."""
+        return _Operators(listener, attributes)
+
+    def is_parameter(self, entry: Entry) -> bool:
+        return isinstance(self.entries[entry], torch.nn.Parameter)
+
+    def place_in(self, view: Any, whole: Any) -> tuple[int, tuple[int, ...]] | None:
+        """The offset and strides of a view of ``whole``, or None for a copy."""
+        if view.untyped_storage().data_ptr() != whole.untyped_storage().data_ptr():
+            return None
+        return view.storage_offset() - whole.storage_offset(), tuple(view.stride())
+
+    @contextmanager
+    def holding(self, arrays: Mapping[Entry, Array]) -> Iterator[TorchAdapter]:
+        """The model in float32, on these weights in place of its own. Neither is copied."""
+        given = {id(self.entries[entry]): array for entry, array in arrays.items()}
+        with ExitStack() as undo:
+            for tensor in {id(tensor): tensor for tensor in self.tensors.values()}.values():
+                undo.callback(setattr, tensor, "data", tensor.data)
+                array = given.get(id(tensor))
+                values = tensor.data if array is None else torch.from_numpy(array)
+                tensor.data = values.to(tensor.device, torch.float32)
+            yield TorchAdapter(self.model)
 
     def unheard(self) -> Any:
         """A context in which that listener hears nothing."""
@@ -147,6 +168,10 @@ class TorchAdapter(Adapter):
     def _state(self, part: Any) -> Iterable[tuple[str, Any, bool]]:
         yield from ((name, tensor, True) for name, tensor in part._parameters.items())
         yield from ((name, tensor, False) for name, tensor in part._buffers.items())
+
+    def _saved(self, part: Any) -> Iterable[tuple[str, Any]]:
+        fleeting = getattr(part, "_non_persistent_buffers_set", ())
+        return [(name, tensor) for name, tensor, _ in self._state(part) if name not in fleeting]
 
     def _watchable(self, part: Any) -> bool:
         return part is self.model or not isinstance(part, torch.jit.ScriptModule)
@@ -177,8 +202,9 @@ class TorchAdapter(Adapter):
 
 
 class _Operators(TorchFunctionMode):
-    def __init__(self, listener: OperatorListener) -> None:
+    def __init__(self, listener: OperatorListener, attributes: bool) -> None:
         super().__init__()
+        self._attributes = attributes
         self._listener = listener
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -192,7 +218,7 @@ class _Operators(TorchFunctionMode):
             for step, result in _attention_steps(*args, **kwargs):
                 self._listener(step, [], result)
         result = func(*args, **kwargs)
-        if name != "get":  # attribute access
+        if name != "get" or self._attributes:
             self._listener(name, [*args, *kwargs.values()], result)
         return result
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from os import PathLike
 from typing import Any, Literal
 
@@ -11,6 +11,7 @@ from parity.capture.inputs import Inputs
 from parity.configs.reading import is_config
 from parity.errors import UsageError
 from parity.judging.limits import Excuses, Limits
+from parity.migration.mapping import Rules, WeightMapping
 from parity.pairing.explicit import PathMapping
 from parity.records import Array
 
@@ -42,8 +43,11 @@ class Port:
     config: Any = None
     """A small config for the offline run. With none, a transformers reference gets a shrunk one,
     and any other is built without arguments, as is the port."""
-    weights: Callable[[dict[str, Array]], Mapping[str, Array]] | None = dict
-    """Turns the reference's state dict into the port's. None: both are built with their weights."""
+    weights: Rules | Callable[[dict[str, Array]], Mapping[str, Array]] | None = field(
+        default_factory=dict
+    )
+    """Rules to force, while the rest is found; or a function from the reference's state dict to the
+    port's. None: both are built with their weights."""
     inputs: Inputs | Callable[[Any], Inputs] | Text = Text()
     """The inputs, or a function from the config to them."""
     pretrained: str | PathLike[str] | None = None
@@ -73,10 +77,12 @@ class Port:
                     f"Port {self.name!r}: {side} must be a class or function that builds the "
                     f"model, not a {type(build).__name__} object. Leave out the call."
                 )
-        if self.weights is not None and not callable(self.weights):
+        is_rules = isinstance(self.weights, WeightMapping | Mapping | str | PathLike)
+        if not (is_rules or self.weights is None or callable(self.weights)):
             raise UsageError(
-                f"Port {self.name!r}: weights must be a function from the reference's state dict "
-                "to the port's."
+                f"Port {self.name!r}: weights must be a dict of rules, a mapping or its file, or a "
+                "function from the reference's state dict to the port's. Leave it out to have the "
+                "mapping found."
             )
         if self.pretrained and not hasattr(self.reference, "from_pretrained"):
             raise UsageError(

@@ -1,0 +1,67 @@
+"""Run a MindSpore cell on weights that are made when its code asks for them, and not on its own."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import mindspore as ms
+import numpy as np
+
+from parity.frameworks.mindspore_side import MindSporeAdapter
+from parity.records import Array, Entry
+
+
+def running_dtype(port: MindSporeAdapter, dtype: str) -> str:
+    """The CPU has almost no bfloat16 kernels."""
+    return "float32" if dtype == "bfloat16" and port.device == "cpu" else dtype
+
+
+@contextmanager
+def stand_ins(port: MindSporeAdapter, supply: Callable[[Entry], Array]) -> Iterator[None]:
+    """Call ``supply`` as each weight is first read. Afterwards every attribute is as before."""
+    entries = {id(tensor): entry for entry, tensor in port.entries.items()}
+    made: dict[int, Any] = {}
+
+    def stand_in(tensor: Any) -> Any:
+        if id(tensor) not in entries:
+            return tensor
+        if id(tensor) not in made:
+            entry = entries[id(tensor)]
+            value = ms.Tensor.from_numpy(np.require(supply(entry), requirements="C"))
+            if (dtype := running_dtype(port, entry.dtype)) != port.dtype_of(value):
+                value = value.astype(tensor.dtype if dtype == entry.dtype else ms.float32)
+            is_parameter = isinstance(tensor, ms.Parameter)
+            made[id(tensor)] = ms.Parameter(value, tensor.name, False) if is_parameter else value
+        return made[id(tensor)]
+
+    class Table(OrderedDict[str, Any]):
+        def __getitem__(self, name: str) -> Any:
+            return stand_in(super().__getitem__(name))
+
+    class Row(tuple[Any, ...]):
+        def __getitem__(self, index: Any) -> Any:
+            found = super().__getitem__(index)
+            return Row(found) if isinstance(index, slice) else stand_in(found)
+
+        def __iter__(self) -> Iterator[Any]:
+            return map(stand_in, super().__iter__())
+
+    before = [(vars(part), dict(vars(part))) for part in port.parts.values()]
+    try:
+        for attributes, _ in before:
+            attributes["_init_flag"] = True  # or the first call would draw the cell's own weights
+            for name, held in attributes.items():
+                if isinstance(held, dict) and any(
+                    id(member) in entries for member in held.values()
+                ):
+                    attributes[name] = Table(held)
+                elif isinstance(held, tuple | list) and held and id(held[0]) in entries:
+                    attributes[name] = Row(held)
+        yield
+    finally:
+        for attributes, kept in before:
+            attributes.clear()
+            attributes.update(kept)

@@ -1,0 +1,77 @@
+"""Find the source of each of a port's weights."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection
+from typing import TYPE_CHECKING
+
+from parity.capture.inputs import Feed
+from parity.capture.masks import Padding
+from parity.frameworks.stand_ins import running_dtype
+from parity.matching.checks import Checker
+from parity.matching.names import across_layers, are_namesakes, in_torch
+from parity.matching.probes import probe_weights
+from parity.matching.ranking import Ranking
+from parity.matching.search import search
+from parity.matching.settling import Finding, settle
+from parity.matching.tracing import survey
+from parity.matching.walk import Course
+from parity.migration.sources import Source
+from parity.records import Entry
+
+if TYPE_CHECKING:
+    from parity.frameworks.mindspore_side import MindSporeAdapter
+    from parity.frameworks.torch_side import TorchAdapter
+
+
+def find_sources(
+    reference: TorchAdapter,
+    port: MindSporeAdapter,
+    feed: Feed,
+    forced: dict[Entry, Source],
+    keep_names: bool,
+) -> Finding:
+    """Leaves both models as they were. ``keep_names``: see `namesakes`."""
+    channels = {length for entry in reference.entries for length in entry.shape}
+    padding = Padding(feed.named_arrays(reference), channels)
+    with reference.holding(probe_weights(reference)) as probed:
+        surveyed = survey(probed, feed, padding)
+        probes = {entry.name: probed.to_numpy(tensor) for entry, tensor in probed.entries.items()}
+    held = defaultdict(list)
+    for entry in port.entries:
+        for node in entry.owners:
+            held[node].append(entry)
+    general = across_layers(entry.name for entry in port.entries)
+    general |= across_layers(node.path for node in port.parts)
+    twins = namesakes(port.entries, probed.entries)
+    ranking = Ranking(surveyed, probed.entries, twins if keep_names else {})
+    port.dtype = port.dtype and running_dtype(port, port.dtype)
+    checker = Checker(surveyed, port)
+    walk = search(Course(port, feed, probes, forced, ranking, checker, dict(held), general))
+    return settle(port.entries, probed.entries, surveyed, walk, forced, twins)
+
+
+def namesakes(ours: Collection[Entry], theirs: Collection[Entry]) -> dict[Entry, str]:
+    """Each port weight's twin, if the port has kept all of the reference's names.
+
+    Such a port is meant to be loaded by name. If it works only with two weights exchanged, its code
+    has exchanged them.
+    """
+    endings = defaultdict(list)
+    for entry in theirs:
+        for name in (entry.name, *entry.aliases):
+            endings[tuple(in_torch(name).split(".")[-2:])].append((name, entry))
+    twins = {}
+    for entry in ours:
+        alike = endings[tuple(in_torch(entry.name).split(".")[-2:])]
+        found = [
+            (len(n), e) for n, e in alike if e.size == entry.size and are_namesakes(entry.name, n)
+        ]
+        if found:
+            twins[entry] = min(found, key=lambda twin: abs(twin[0] - len(in_torch(entry.name))))[
+                1
+            ].name
+    all_ours = all(entry in twins for entry in ours if entry.trainable)
+    all_theirs = {entry.name for entry in theirs if entry.trainable} <= set(twins.values())
+    return twins if all_ours or (all_theirs and any(entry.trainable for entry in theirs)) else {}

@@ -1,0 +1,145 @@
+"""Turn the best pass into a source for every weight, or into an error that lists the candidates."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field
+
+from parity.errors import CheckpointError, listed
+from parity.matching.decisions import Decision
+from parity.matching.leftovers import CLEARLY_NEARER, Leftovers
+from parity.matching.names import across_layers, projection, unlikeness
+from parity.matching.ranking import is_matrix
+from parity.matching.uses import Survey
+from parity.matching.walk import Walk
+from parity.migration.sources import KEEP, Source
+from parity.records import Entry
+
+_HEAD = re.compile(r"head|classifier|score|logits|pooler|outputs|prediction|(^|\.)(cls|fc)\.")
+
+
+@dataclass(frozen=True)
+class Finding:
+    sources: dict[Entry, Source]
+    notes: list[str] = field(default_factory=list)
+    surprises: list[str] = field(default_factory=list)
+    """What the user must hear of, and not only find in the notes."""
+
+
+def settle(
+    ours: Collection[Entry],
+    theirs: Collection[Entry],
+    survey: Survey,
+    walk: Walk,
+    forced: Mapping[Entry, Source],
+    twins: Mapping[Entry, str],
+) -> Finding:
+    sources = {entry: load.source for entry, load in walk.loads.items()} | dict(forced)
+    unread = [entry for entry in ours if entry not in sources]
+    unsettled = Leftovers(ours, theirs, survey, sources).place(forced)
+    read = {name for source in sources.values() for name in source.names}
+    spare = [entry for entry in theirs if entry.name not in read and entry.floating]
+    head = _task_head(survey, walk, sources, forced)
+    head += [
+        e for e, ways in unsettled.items() if not ways and not walk.error and _HEAD.search(e.name)
+    ]
+    problems = {
+        entry: _either(entry, map(str, ways)) if ways else _nothing_fits(entry, spare)
+        for entry, ways in unsettled.items()
+        if entry.trainable or ways
+    }
+    for entry in [e for e in ours if e.trainable and sources.get(e) == KEEP and e not in forced]:
+        problems[entry] = _nothing_fits(entry, spare)
+    for decision in filter(lambda d: _is_untested(d, walk), walk.progress.open):
+        labels = [option.label for option in (decision.chosen, *decision.others)]
+        problems.setdefault(decision.entry, _either(decision.entry, labels))
+    if lines := [line for entry, line in problems.items() if entry not in head]:
+        raise CheckpointError(_message(lines, walk)) from walk.error
+    sources |= dict.fromkeys([*head, *unsettled], KEEP)
+    notes = [f"The port raised: {str(walk.error).splitlines()[0]}"] if walk.error else []
+    if doubts := walk.progress.doubts:
+        cell = doubts[0][0][0]
+        place = f"the input of {cell.path}" if cell else "its outputs"
+        notes.append(f"The port differs from the reference, first at {place}.")
+    if guessed := dict.fromkeys(d.entry.name for _, decisions in doubts for d in decisions):
+        notes.append(f"No candidate was exact for {listed(guessed)}; the closest was taken.")
+    if named := [entry.name for entry in unread if sources[entry].names]:
+        notes.append(f"The port never read {listed(named)}; shapes and names placed them.")
+    crossed = [
+        f"{entry.name} takes {source.names[0]}"
+        for entry, source in sources.items()
+        if len(source.names) == 1 and entry not in forced and _contradicts(entry, source, twins)
+    ]
+    surprises = [
+        f"The port's code uses some weights against their names: {listed(crossed)}. They were "
+        "loaded as the code needs them. If it has exchanged them by mistake, correct it."
+    ]
+    return Finding({entry: sources[entry] for entry in ours}, notes, surprises * bool(crossed))
+
+
+def _task_head(
+    survey: Survey, walk: Walk, sources: Mapping[Entry, Source], forced: Collection[Entry]
+) -> list[Entry]:
+    """What the port ran after the last of the reference's weights, unless it is one more layer."""
+    tail: list[Entry] = []
+    for entry in walk.loads:
+        tail = [] if sources[entry].names and is_matrix(entry) else [*tail, entry]
+    tail = [entry for entry in tail if not sources[entry].names and entry not in forced]
+    taken, kinds = walk.progress.taken, across_layers(entry.name for entry in sources)
+    loaded = {kinds[entry.name] for entry in sources if sources[entry].names}
+    theirs = any(
+        use.role == "matrix" and not use.bit & (taken.uses | taken.passed) for use in survey.uses
+    )
+    is_layer = any(
+        kinds[entry.name] in loaded and kinds[entry.name].count(".") > 1 for entry in tail
+    )
+    return tail if loaded and any(map(is_matrix, tail)) and not (theirs or is_layer) else []
+
+
+def _is_untested(decision: Decision, walk: Walk) -> bool:
+    """Whether no tensor depended on it, and neither names nor the rest of the pass settle it."""
+    if not decision.uses & ~walk.progress.tested:
+        return False
+    taken, chosen = walk.progress.taken, decision.chosen
+    if decision.key[1] != "source":
+        alike = [d for d in walk.decisions.made.values() if d.kinds[0] == decision.kinds[0]]
+        return not any(not d.uses & ~walk.progress.tested for d in alike)
+    return any(
+        option.uses
+        and option.cost < chosen.cost + 1.2
+        and option.unlikeness < chosen.unlikeness + CLEARLY_NEARER
+        and not (option.uses & taken.uses and not option.uses & ~walk.progress.tested)
+        for option in decision.others
+    )
+
+
+def _contradicts(entry: Entry, source: Source, twins: Mapping[Entry, str]) -> bool:
+    (name,) = source.names
+    words = {projection(entry.name), projection(name)}
+    return twins.get(entry, name) != name or (None not in words and len(words) > 1)
+
+
+def _either(entry: Entry, candidates: Iterable[str]) -> str:
+    return f"{entry.name} {entry.shape} could be: {listed(candidates, 6, '; ')}"
+
+
+def _nothing_fits(entry: Entry, spare: list[Entry]) -> str:
+    def distance(other: Entry) -> float:
+        shared = len(set(entry.shape) & set(other.shape)) / max(len(set(entry.shape)), 1)
+        return unlikeness(entry.name, other.name) + (len(other.shape) != len(entry.shape)) - shared
+
+    nearest = [f"{other.name} {other.shape}" for other in sorted(spare, key=distance)[:3]]
+    left = f"Nearest of those left: {', '.join(nearest)}" if nearest else "None is left"
+    return f"{entry.name} {entry.shape} fits no weight of the reference. {left}"
+
+
+def _message(lines: list[str], walk: Walk) -> str:
+    shown = lines[:8] + [f"and {len(lines) - 8} more"] * (len(lines) > 8)
+    advice = (
+        "Check the port's sizes against the config. Where there are several candidates, give inputs "
+        "that reach the weight, with sequences of several tokens, or force one with "
+        'rules={"port name": "reference name"}. The rule "keep()" leaves a weight unloaded.'
+    )
+    head = f"{len(lines)} of the port's weights cannot be settled, so none was loaded:"
+    return "\n  ".join([head, *shown]) + f"\n{walk.error or advice}"

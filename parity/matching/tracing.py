@@ -1,0 +1,285 @@
+"""Follow the reference's operators, to learn what each weight does and what depends on it."""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+from parity import trees
+from parity.capture.inputs import Feed
+from parity.capture.masks import Padding, is_mask
+from parity.frameworks.adapter import Arguments
+from parity.matching.closeness import Activation
+from parity.matching.fusion import Slices
+from parity.matching.names import Role, vector_role
+from parity.matching.shapes import squeezed
+from parity.matching.uses import Attention, Piece, Survey, Use, union
+from parity.migration.operations import Part, Squeeze, Transpose
+from parity.migration.sources import Term
+from parity.records import Entry, Moments, Node, Shape
+
+if TYPE_CHECKING:
+    from parity.frameworks.torch_side import TorchAdapter
+
+_PRODUCTS = {"matmul", "rmatmul", "mm", "bmm", "addmm", "baddbmm"}
+_ROWS_OUT = {"linear", "lstm", "gru", "rnn_tanh", "rnn_relu", "lstm_cell", "gru_cell"}
+_ROWS_OUT |= {"multi_head_attention_forward"}
+_UNORIENTED = {"einsum", "tensordot", "bilinear", "grouped_mm"}
+_SLICING = {"getitem", "split", "chunk", "unbind", "narrow", "select", "tensor_split"}
+_LIKE = {"to", "type_as", "expand_as", "view_as", "reshape_as"}
+"""They read only the type or shape of their second tensor."""
+_ADDING = {"add", "radd", "iadd"}
+_STATISTICS = ("mean", "variance")
+_SCALING = {"mul", "rmul", "imul"}
+
+
+@dataclass
+class _Flow:
+    """Where a tensor came from."""
+
+    upstream: int = 0
+    nearest: int = 0
+    """The last matrices upstream and the vectors since, but not those behind a softmax."""
+    origin: tuple[Use, Any, int] | None = None
+    """The matrix whose result it holds with no other mixed in, that result, and its channel axis."""
+    head: int = 0
+    """For attention's scores, the size of a head."""
+    weight: Entry | None = None
+    """Set if it is made of this weight alone."""
+    activation: Activation | None = None
+
+
+def survey(reference: TorchAdapter, feed: Feed, padding: Padding) -> Survey:
+    tracer = _Tracer(reference, padding)
+    arguments = feed.for_model(reference)
+    with reference.operators(tracer.operator, attributes=True):
+        result = reference.run(arguments, tracer)
+    return tracer.finish(result)
+
+
+class _Tracer:
+    def __init__(self, reference: TorchAdapter, padding: Padding) -> None:
+        self._reference = reference
+        self._padding = padding
+        self._survey = Survey()
+        self._flows: dict[int, tuple[weakref.ref[Any], _Flow]] = {}
+        self._open: list[tuple[list[Activation], dict[Term, Use]]] = []
+        self._slices: dict[Use, Slices] = {}
+        self._turned: dict[int, set[int]] = defaultdict(set)
+        self._valued = 0
+        for entry, tensor in reference.entries.items():
+            self._set(tensor, _Flow(weight=entry))
+
+    def enter(self, node: Node, arguments: Arguments) -> Arguments:
+        with self._reference.unheard():
+            given = self._tensors(arguments) if node.weights or node.weighted_below else []
+            self._open.append((self._activations(given), {}))
+        return arguments
+
+    def leave(self, node: Node, result: Any) -> Any:
+        self._open.pop()
+        return result
+
+    def abandon(self) -> None:
+        self._open.pop()
+
+    def operator(self, name: str, arguments: list[Any], result: Any) -> None:
+        results = self._tensors(arguments[0] if name == "setitem" else result)
+        if not results or not self._open:
+            return
+        tensors = self._tensors(arguments)[: 1 if name in _LIKE else None]
+        flows = [self._flow(tensor) for tensor in tensors]
+        if len(flows) == 1 and flows[0].weight:
+            for tensor in results:
+                self._set(tensor, flows[0])
+            return
+        flow = _Flow(
+            union(flow.upstream for flow in flows),
+            union(flow.nearest for flow in flows),
+            flows[0].origin if len(flows) == 1 else None,
+            max((flow.head for flow in flows), default=0),
+        )
+        if any(flow.weight for flow in flows):
+            self._use(name, tensors, flow, results[0])
+        self._watch_attention(name, tensors, flows, flow)
+        for tensor in results:
+            if flow.origin and len(flows) == 1:
+                self._watch_reshaping(name, tensor, *flow.origin)
+            moved = len(tensors) == 1 and self._reference.rearranges(tensors[0], tensor)
+            if tensor.is_floating_point() and tensor.numel() > 1 and flow.upstream and not moved:
+                moments = Moments.of(self._reference.to_numpy(tensor))
+                self._survey.moments[tensor.numel()].append((moments, flow.upstream))
+            self._set(tensor, replace(flow))
+
+    def finish(self, result: Any) -> Survey:
+        for slot, tensor in trees.leaves(result, self._reference.tensor_type):
+            self._valued |= self._flow(tensor).nearest
+            self._survey.outputs += [(slot[-1:], found) for found in self._activations([tensor])]
+        count = 0
+        for use in self._survey.uses:
+            valued = bool(use.bit & self._valued)
+            parts = self._slices[use].parts() if use in self._slices else []
+            if parts and use.attention and not valued and parts[0].groups != 1:
+                parts = []  # the halves of each head, which rotary positions turn
+            use.groups = parts[0].groups if parts else 1
+            cuts = [
+                (use.term.then(part), (use.shape[0] * part.span // part.of, *use.shape[1:]))
+                for part in parts
+            ] or [(use.term, use.shape)]
+            for place, (term, shape) in enumerate(cuts):
+                turns = bool(use.attention) and not (valued and place == len(cuts) - 1)
+                use.pieces.append(Piece(use, term, shape, 1 << count, place, turns))
+                count += 1
+        return self._survey
+
+    def _use(self, name: str, tensors: list[Any], flow: _Flow, result: Any) -> None:
+        weights = [(tensor, entry) for tensor in tensors if (entry := self._flow(tensor).weight)]
+        others = [tensor for tensor in tensors if not self._flow(tensor).weight]
+        convolves = name.startswith("conv")
+        multiplies = convolves or name in _PRODUCTS | _ROWS_OUT | _UNORIENTED
+        inputs = self._activations(others)
+        for activation in inputs if convolves or name == "batch_norm" else ():
+            activation.channels_last = False
+        for given, _ in reversed(self._open):
+            inputs += [a for a in given if a.upstream == flow.upstream and a not in inputs]
+        made, uses = self._open[-1][1], []
+        for tensor, entry in weights:
+            role = self._role(name, entry, tensor.ndim > 1 and multiplies, uses)
+            term, shape, oriented = self._term(name, entry, role, tensor, tensor is tensors[-1])
+            if term not in made:
+                bit = 1 << len(self._survey.uses)
+                made[term] = Use(entry, term, shape, role, bit, flow.upstream, inputs, oriented)
+                made[term].is_learnt = self._reference.is_parameter(entry) or role in _STATISTICS
+                self._survey.uses.append(made[term])
+            uses.append(made[term])
+        bits = union(use.bit for use in uses)
+        matrices = [use for use in uses if use.role == "matrix"]
+        flow.upstream |= bits
+        if matrices:
+            self._valued |= flow.nearest
+            flow.nearest, flow.head = union(use.bit for use in matrices), 0
+        elif name in _ADDING and others and (origin := self._flow(others[0]).origin):
+            matrices = [origin[0]] if origin[1] is others[0] else []
+        biases = [use for use in uses if use.role == "bias"]
+        for matrix, bias in zip(matrices, biases, strict=False):
+            if squeezed(bias.shape) == squeezed(matrix.shape[:1]):
+                self._survey.biases[matrix.entry.name] = bias.entry.name
+                bias.follows = True
+        flow.nearest |= union(use.bit for use in uses if not use.follows)
+        axis = 1 if convolves else -1
+        if len(matrices) == 1 and result.ndim and result.shape[axis] == matrices[0].shape[0]:
+            flow.origin = (matrices[0], result, axis)
+
+    @staticmethod
+    def _role(name: str, entry: Entry, multiplies: bool, earlier: list[Use]) -> Role | None:
+        if multiplies:
+            return "matrix"
+        if len(squeezed(entry.shape)) > 1 and name not in _ROWS_OUT and "norm" not in name:
+            return "table"
+        if name in _ADDING or any(use.role in ("matrix", "gain") for use in earlier):
+            return vector_role(entry.name) if "norm" in name else "bias"
+        if name in _SCALING:
+            return "gain"
+        return vector_role(entry.name) or (
+            "gain" if "norm" in name else "bias" if name in _PRODUCTS else None
+        )
+
+    def _term(
+        self, name: str, entry: Entry, role: Role | None, view: Any, is_last: bool
+    ) -> tuple[Term, Shape, bool]:
+        """The rows that the operator got, turned so that outputs come first, and if that is sure."""
+        term, shape = Term(entry.name), entry.shape
+        place = self._reference.place_in(view, self._reference.entries[entry])
+        if not place or not shape or role not in ("matrix", "bias"):
+            return term, shape, role != "matrix" or name not in _PRODUCTS | _UNORIENTED
+        offset, strides = place
+        row = entry.size // shape[0]
+        extent = 1 + sum((n - 1) * stride for n, stride in zip(view.shape, strides, strict=True))
+        if extent == view.numel() < entry.size and not (offset % row or extent % row):
+            start, rows = offset // row, extent // row
+            unit = math.gcd(start, rows, shape[0])
+            term, shape = (
+                term.then(Part(start // unit, shape[0] // unit, rows // unit)),
+                (rows, *shape[1:]),
+            )
+            if rows == 1 and len(shape) > view.ndim:
+                term, shape = term.then(Squeeze((0,))), shape[1:]
+        if role == "matrix" and len(shape) == 2 and name in _PRODUCTS | {"linear"}:
+            outputs = -1 if name in _PRODUCTS and is_last != (name == "rmatmul") else -2
+            if strides[outputs] == 1 and view.shape[outputs] > 1:
+                return term.then(Transpose()), shape[::-1], True
+        return term, shape, name not in _UNORIENTED
+
+    def _watch_reshaping(self, name: str, tensor: Any, use: Use, whole: Any, axis: int) -> None:
+        if name in _SLICING:
+            if use not in self._slices:
+                self._slices[use] = Slices.of(self._reference.to_numpy(whole), axis)
+            self._slices[use].add(self._reference.to_numpy(tensor))
+        elif tensor.ndim > 2 and tensor.numel() == whole.numel() and tensor.shape[-1]:
+            use.lengths |= {*tensor.shape[2:], use.shape[0] // tensor.shape[-1]}
+
+    def _watch_attention(
+        self, name: str, tensors: list[Any], flows: list[_Flow], flow: _Flow
+    ) -> None:
+        if name in _SCALING and len(flows) == 2 and min(tensor.numel() for tensor in tensors) > 1:
+            if bool(flows[0].nearest) != bool(flows[1].nearest) and flow.nearest.bit_count() <= 3:
+                for use in self._uses_in(flow.nearest) if tensors[0].ndim > 2 else ():
+                    if all(
+                        source.weight is None or not source.weight.trainable for source in flows
+                    ):
+                        self._turned[use.bit] |= {tensors[0].shape[-1], 2 * tensors[0].shape[-1]}
+        elif name in _PRODUCTS | {"einsum"} and sum(bool(f.nearest) for f in flows[-2:]) == 2:
+            flow.head = tensors[-2].shape[-1]
+        elif name == "softmax" and flow.head:
+            self._attend(flow.nearest, flow.head)
+            flow.upstream *= tensors[0].shape[-1] > 1  # with one key, scores have no effect
+            flow.nearest = flow.head = 0
+        elif name == "scaled_dot_product_attention":
+            self._attend(flows[0].nearest | flows[1].nearest, tensors[0].shape[-1])
+            flow.nearest = flows[2].nearest
+            if tensors[1].shape[-2] == 1:
+                flow.upstream = flows[2].upstream
+
+    def _attend(self, scored: int, head: int) -> None:
+        uses = [use for use in self._uses_in(scored) if use.role != "table" and use.shape]
+        uses = [use for use in uses if use.shape[0] % head == 0]
+        turned = {rows for use in uses for rows in self._turned[use.bit] if 2 < rows <= head}
+        attention = Attention(
+            head, union(use.bit for use in uses), {r for r in turned if r % 2 == 0}
+        )
+        for use in uses:
+            use.attention = use.attention or attention
+
+    def _uses_in(self, mask: int) -> Iterator[Use]:
+        while mask:
+            use = self._survey.uses[mask.bit_length() - 1]
+            mask ^= use.bit
+            yield use
+
+    def _activations(self, tensors: list[Any]) -> list[Activation]:
+        found = []
+        for tensor in tensors:
+            flow = self._flow(tensor)
+            if not flow.activation and not flow.weight and tensor.is_floating_point():
+                array = self._reference.to_numpy(tensor)
+                if array.size and not is_mask(array):
+                    hidden = self._padding.hidden(array.shape)
+                    flow.activation = Activation(array.copy(), hidden, flow.upstream)
+                    self._set(tensor, flow)
+            found += [flow.activation] if flow.activation else []
+        return found
+
+    def _tensors(self, tree: Any) -> list[Any]:
+        return [tensor for _, tensor in trees.leaves(tree, self._reference.tensor_type)]
+
+    def _flow(self, tensor: Any) -> _Flow:
+        known, flow = self._flows.get(id(tensor), (None, None))
+        return flow if flow and known and known() is tensor else _Flow()
+
+    def _set(self, tensor: Any, flow: _Flow) -> None:
+        key = id(tensor)
+        self._flows[key] = (weakref.ref(tensor, lambda _: self._flows.pop(key, None)), flow)

@@ -1,0 +1,88 @@
+"""What the reference does with each of its weights."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import reduce
+from operator import or_
+from typing import Any
+
+from parity.matching.closeness import Activation
+from parity.matching.names import Role
+from parity.migration.operations import Groups
+from parity.migration.sources import Term
+from parity.records import Entry, Moments, Shape
+
+
+def union(masks: Iterable[int]) -> int:
+    return reduce(or_, masks, 0)
+
+
+@dataclass(eq=False)
+class Attention:
+    """One softmax over the products of queries and keys."""
+
+    head: int
+    """The size of a head."""
+    scored: int
+    """The bits of the uses that make its queries and keys."""
+    turned: set[int]
+    """How many rows of a head the rotary positions may turn. Empty if there are none."""
+
+
+@dataclass(eq=False)
+class Use:
+    """One operator meeting one weight. Sets of uses are integers, with a bit for each."""
+
+    entry: Entry
+    term: Term
+    """For a matrix, with its outputs as rows."""
+    shape: Shape
+    role: Role | None
+    bit: int
+    upstream: int
+    inputs: list[Activation]
+    """The operator's own, and those of the modules that begin with it."""
+    oriented: bool = True
+    """Whether the operator told which axis holds the outputs."""
+    is_learnt: bool = True
+    follows: bool = False
+    """Whether it is the bias of a matrix."""
+    attention: Attention | None = None
+    lengths: set[int] = field(default_factory=set)
+    """Of the axes that its result is reshaped into. Head counts are among them."""
+    groups: Groups = 1
+    pieces: list[Piece] = field(default_factory=list)
+
+
+@dataclass(eq=False)
+class Piece:
+    """All of a use, or one projection of a fused one."""
+
+    use: Use
+    term: Term
+    shape: Shape
+    bit: int
+    place: int
+    turns: bool
+    """Whether its rows are queries or keys."""
+
+
+@dataclass
+class Survey:
+    """One pass of the reference."""
+
+    uses: list[Use] = field(default_factory=list)
+    biases: dict[str, str] = field(default_factory=dict)
+    """The name of each matrix's bias."""
+    outputs: list[tuple[Any, Activation]] = field(default_factory=list)
+    """Each with its key."""
+    moments: dict[int, list[tuple[Moments, int]]] = field(default_factory=lambda: defaultdict(list))
+    """By size, the moments and the upstream uses of every operator's result."""
+
+    def recognise(self, size: int, moments: Moments) -> int | None:
+        """The uses upstream of the tensor with these numbers, if the reference made one."""
+        found = (upstream for known, upstream in self.moments.get(size, ()) if moments.near(known))
+        return next(found, None) if moments.rms else None

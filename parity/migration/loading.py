@@ -1,0 +1,167 @@
+"""`load_weights`: find the mapping, and copy the reference's weights into the port."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Collection, Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from parity.capture.inputs import Feed, Inputs
+from parity.comparison import collector_paused, require_models
+from parity.errors import CheckpointError, UsageError, WeightWarning, listed, suggest
+from parity.matching.settling import Finding
+from parity.migration.mapping import Rules, WeightMapping
+from parity.migration.sources import KEEP, Source
+from parity.migration.templates import template
+from parity.records import Array, Entry
+
+if TYPE_CHECKING:
+    from parity.frameworks.mindspore_side import MindSporeAdapter
+    from parity.frameworks.torch_side import TorchAdapter
+
+_HALF_OVERFLOW = 65520
+
+
+def load_weights(
+    reference: Any, port: Any, inputs: Inputs | None = None, rules: Rules | None = None
+) -> WeightMapping:
+    """Copy the weights of a torch module into its MindSpore port, and return the mapping.
+
+    Args:
+        reference: The torch module, holding its weights.
+        port: The MindSpore cell.
+        inputs: As for `compare`. Not needed if the rules cover every weight.
+        rules: A saved mapping, its path, or a dict of the rules to force. The rest is found.
+
+    Raises:
+        ParityError: Some weight cannot be settled. The port is then unchanged.
+
+    Warns:
+        WeightWarning: One side has weights that the other lacks, such as a task head.
+    """
+    transfer = Transfer(reference, port, inputs, rules)
+    transfer.load()
+    for surprise in transfer.surprises:
+        warnings.warn(surprise, WeightWarning, stacklevel=2)
+    return transfer.mapping
+
+
+class Transfer:
+    """The mapping between two models. Neither changes before `load`."""
+
+    @collector_paused()
+    def __init__(
+        self,
+        reference: Any,
+        port: Any,
+        inputs: Inputs | None,
+        rules: Rules | None,
+        keep_names: bool = False,
+    ) -> None:
+        from parity.frameworks.mindspore_side import MindSporeAdapter
+        from parity.frameworks.torch_side import TorchAdapter
+        from parity.matching.finding import find_sources
+
+        require_models(reference, port)
+        theirs, ours = TorchAdapter(reference), MindSporeAdapter(port)
+        self._theirs, self._ours = theirs, ours
+        given = WeightMapping.of(rules)
+        forced = _forced(given, theirs, ours)
+        unruled = [entry.name for entry in ours.entries if entry not in forced]
+        if inputs is None and any(e.trainable for e in ours.entries if e not in forced):
+            raise UsageError(
+                f"No rule covers {listed(unruled)}. Give load_weights inputs that both models "
+                "take, so that it can find the rest by running them."
+            )
+        if inputs is None or not unruled:
+            found = Finding({entry: forced.get(entry, KEEP) for entry in ours.entries})
+        else:
+            _require_values(theirs)
+            found = find_sources(theirs, ours, Feed.of(inputs, (theirs, ours)), forced, keep_names)
+        self._sources = found.sources
+        read = {name for source in found.sources.values() for name in source.names}
+        unused = [e.name for e in theirs.entries if e.floating and e.name not in read]
+        self.mapping = WeightMapping.summarising(
+            {entry.name: source for entry, source in found.sources.items()},
+            [entry.name for entry in theirs.entries],
+            unused,
+            {e.name: name for e in ours.entries if (name := ours.checkpoint_name(e)) != e.name},
+            [*found.notes, *found.surprises],
+        )
+        lacking = [e for e, s in found.sources.items() if e.trainable and not s.names]
+        lacking = [entry for entry in lacking if entry not in forced]
+        self.missing = [entry.name for entry in lacking if found.sources[entry] == KEEP]
+        """The port's trainable weights that get no value, and that no rule keeps."""
+        filled = [entry.name for entry in lacking if found.sources[entry] != KEEP]
+        news = {
+            "The reference has nothing for {}, which keep their initial values.": self.missing,
+            "The reference has nothing for {}, which were set to 0 or 1 to have no effect.": filled,
+            "The port has no place for {}.": [n for n in unused if not given.expects_unused(n)],
+        }
+        self.surprises = found.surprises + [
+            f"{text.format(listed(names))} If that is intended, excuse them in compare()."
+            for text, names in news.items()
+            if names
+        ]
+
+    def load(self) -> None:
+        theirs = self._theirs
+        _require_values(theirs)
+        tensors = {entry.name: tensor for entry, tensor in theirs.entries.items()}
+
+        def make(source: Source) -> Array:
+            return source.make(lambda name: theirs.to_numpy(tensors[name]))
+
+        sources = {entry: source for entry, source in self._sources.items() if source != KEEP}
+        for entry in [entry for entry in sources if entry.dtype == "float16"]:
+            values = make(sources[entry])
+            if (peak := np.abs(values).max(where=np.isfinite(values), initial=0)) >= _HALF_OVERFLOW:
+                raise CheckpointError(
+                    f"{entry.name} is float16, and its values reach {peak:.3g}, which would become "
+                    "infinite. Nothing was loaded. Give that weight float32 or bfloat16."
+                )
+        self._ours.load((entry, make(source)) for entry, source in sources.items())
+
+
+def _require_values(reference: TorchAdapter) -> None:
+    if reference.device == "meta":
+        raise UsageError("The reference is on torch's meta device and holds no weights. Load it.")
+
+
+def _forced(
+    given: WeightMapping, theirs: TorchAdapter, ours: MindSporeAdapter
+) -> dict[Entry, Source]:
+    """The rules, checked against both models. A tied weight goes by its first name."""
+    targets, origins = _by_name(ours.entries), _by_name(theirs.entries)
+    for key in given.rules:
+        if key not in targets and not any(map(template(key).match, targets)):
+            raise UsageError(
+                f"The rule for {key} matches no weight of the port.{suggest(key, targets)} A rule "
+                "has the port's name on the left."
+            )
+    shapes = {name: entry.shape for name, entry in origins.items()}
+    forced: dict[Entry, Source] = {}
+    for target, source in given.for_port(targets).items():
+        for name in set(source.names) - origins.keys():
+            raise CheckpointError(
+                f"The rule for {target} needs {name}, which the reference does not have."
+                f"{suggest(name, origins)} Correct the rule."
+            )
+        entry = targets[target]
+        if source != KEEP and (shape := source.shape(shapes)) != entry.shape:
+            raise CheckpointError(
+                f"{target} has the shape {entry.shape}, and its rule, {source}, gives {shape}. "
+                "Correct the rule or the port's sizes."
+            )
+        source = source.renamed(lambda name: origins[name].name)
+        if forced.setdefault(entry, source) != source:
+            raise UsageError(
+                f"{target} is tied to {entry.name}, and their rules differ. Remove one of them."
+            )
+    return forced
+
+
+def _by_name(entries: Collection[Entry]) -> Mapping[str, Entry]:
+    return {name: entry for entry in entries for name in (entry.name, *entry.aliases)}
