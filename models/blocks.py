@@ -15,6 +15,7 @@ ACTIVATIONS: dict[str, Callable[[], nn.Cell]] = {
     "gelu_pytorch_tanh": lambda: nn.GELU(approximate=True),
     "relu": nn.ReLU,
     "silu": nn.SiLU,
+    "swish": nn.SiLU,
 }
 
 
@@ -63,6 +64,8 @@ class SelfAttention(nn.Cell):
 class FeedForward(nn.Cell):
     def __init__(self, width: int, inner: int, activation: str) -> None:
         super().__init__()
+        if activation not in ACTIVATIONS:
+            raise ValueError(f"The activation {activation!r} is none of {', '.join(ACTIVATIONS)}.")
         self.up = nn.Dense(width, inner)
         self.act = ACTIVATIONS[activation]()
         self.down = nn.Dense(inner, width)

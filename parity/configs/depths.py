@@ -56,6 +56,8 @@ def _needed(name: str, value: Any, depth: int) -> int:
     """How many layers it takes for this field to show all that it does."""
     if isinstance(value, list) and len(value) == depth and value != list(range(depth)):
         return 1 + max(value.index(member) for member in value)
+    if isinstance(value, list) and name.endswith("_types"):  # a cycle of kinds of layer
+        return len(value)
     if type(value) is int and _PERIOD.search(name):
         return value + 1 if value < depth else 0
     if name == "num_kv_shared_layers" or name == "per_layer_config":

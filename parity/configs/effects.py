@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from parity.configs.names import group, meaning, value_of
+from parity.configs.rotary import tables_of, type_of
 
 UNKNOWN: Any = type("Unknown", (), {"__repr__": lambda self: "unknown"})()
 
@@ -45,7 +46,8 @@ _HARMLESS = {
     "same numbers are computed",
     r"^dtype$": "it is the checkpoint's precision, and both models run in float32",
     r"dropout|pdrop|layerdrop|drop_path|aux_loss": "it acts only in training",
-    r"^(output_(attentions|hidden_states)|return_dict)$": "it only chooses what is returned",
+    r"^(output_(attentions|hidden_states|router_logits)|return_dict)$": "it only chooses what is "
+    "returned",
     r"^_name_or_path$|_version$|^(name_or_path|_commit_hash|_from_model_config|architectures|auto_map"
     r"|id2label|label2id|problem_type|finetuning_task|tokenizer_class|n_ctx|is_llama_config"
     r"|js_config|unsloth_.*|_num_labels)$": "it only describes the checkpoint",
@@ -98,6 +100,10 @@ def is_idle(name: str, level: Mapping[str, Any]) -> bool:
                 or (bool(kinds) and set(kinds or ()) == {"full_attention"})
                 or (type(value) is int and type(length) is int and value >= length > 0)
             )
+        case "rope_scaling":
+            return not value or value == {"rope_type": "linear", "factor": 1}
+        case "head_dim" | "num_key_value_heads":
+            return value is None
         case "layer_types":
             return not kinds or set(kinds) in ({"full_attention"}, {"sliding_attention"})
         case "tie_word_embeddings":  # the port's head is loaded with a copy of the embeddings
@@ -106,7 +112,9 @@ def is_idle(name: str, level: Mapping[str, Any]) -> bool:
 
 
 def active_latent(level: Mapping[str, Any]) -> list[str]:
-    return [n for n in level if meaning(n) in LATENT and level[n] and not is_idle(n, level)]
+    scaled = ["rope_parameters"] * any(type_of(table) != "default" for table in tables_of(level))
+    on = [n for n in level if meaning(n) in LATENT and level[n] and not is_idle(n, level)]
+    return on if "rope_scaling" in level else on + scaled
 
 
 def nudges(value: Any) -> list[Any]:

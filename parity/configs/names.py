@@ -22,7 +22,7 @@ _SPELLINGS = {
     "num_attention_heads": "n_head n_heads num_heads num_head heads attention_heads",
     "num_key_value_heads": "n_kv_heads num_kv_heads n_kv_head kv_heads n_head_kv num_query_groups "
     "multi_query_group_num",
-    "head_dim": "d_kv d_head dim_head head_size kv_channels attention_head_dim",
+    "head_dim": "d_kv d_head dim_head head_size kv_channels attention_head_dim attention_head_size",
     "intermediate_size": "ffn_hidden_size n_inner d_ff d_inner ffn_dim ffn_size ff_dim mlp_dim "
     "dim_feedforward mlp_hidden_size inner_dim",
     "hidden_act": "activation_function hidden_activation activation activation_fn act act_fn "

@@ -69,8 +69,9 @@ def config_of(fields: Fields, source: Source, kind: Any = None) -> Any:
             config = kind(**given)
     except Exception as error:
         _require_whole_heads(fields, source)
+        cause = error.__cause__ or error  # the validator's own words
         raise ConfigError(
-            f"{source} is not a valid {kind.__name__}: {summarise(error)}\nCorrect that field."
+            f"{source} is not a valid {kind.__name__}: {summarise(cause)}\nCorrect that field."
         ) from error
     require_whole_heads(config, source, fields)
     return config
@@ -114,7 +115,7 @@ def saved_fields(config: Any) -> Fields:
     """The fields without those that every transformers config has, at their usual values."""
     from transformers import PretrainedConfig
 
-    usual = PretrainedConfig().to_dict()
+    usual = fields_of(PretrainedConfig())
     own = {n: v for n, v in fields_of(config).items() if n not in usual or usual[n] != v}
     return own | {name: saved_fields(part) for name, part in parts_of(config).items()}
 
@@ -151,6 +152,8 @@ def _require_whole_heads(fields: Mapping[str, Any], source: Source) -> None:
     for name in (width, heads, groups):
         if name and heads and fields[name] < 1:
             raise ConfigError(f"{source}: {name} is {fields[name]}. Make it 1 or more.")
+    if heads and (depth := spelling(fields, "num_hidden_layers")) and fields[depth] < 0:
+        raise ConfigError(f"{source}: {depth} is {fields[depth]}. Make it 1 or more.")
     if heads and groups and fields[heads] % fields[groups]:
         raise ConfigError(
             f"{source}: {heads} ({fields[heads]}) is not divisible by {groups} "

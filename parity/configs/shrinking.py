@@ -22,7 +22,7 @@ from parity.configs.reading import (
     read_config,
     require_whole_heads,
 )
-from parity.errors import ConfigError
+from parity.errors import ConfigError, summarise
 
 _VOCABULARY = 499
 _TOKEN = re.compile(r"token_(id|index|ids)$|^(pad|bos|eos|unk|mask)_index$")
@@ -49,20 +49,36 @@ def shrink(config_or_source: Any, *, keep_heads: bool = False) -> Any:
             f"{config!r:.60}."
         )
     require_whole_heads(config, f"The {type(config).__name__}")
+    refusals = []
+    # A class may tie its depth, lengths or vocabulary to other fields. Those cost little to keep.
+    for spared in (None, depths.shorten, positions.shorten, _shrink_vocabularies):
+        try:
+            return _shrunk(config, keep_heads, spared)
+        except ConfigError as error:
+            refusals.append(error)
+    raise ConfigError(
+        f"This {type(config).__name__} cannot be shrunk, since its class ties sizes together: "
+        f"{summarise(refusals[0].__cause__ or refusals[0])}\nWrite a small config by hand."
+    ) from refusals[0]
+
+
+def _shrunk(config: Any, keep_heads: bool, spared: Any) -> Any:
     fields = fields_of(config)
     levels = list(_levels(config, fields))
     widths.narrow(levels, keep_heads)
-    _shrink_vocabularies(levels)
+    if spared is not _shrink_vocabularies:
+        _shrink_vocabularies(levels)
     for level in levels:
-        depths.shorten(level)
-        positions.shorten(level)
+        for step in (depths.shorten, positions.shorten):
+            if step is not spared:
+                step(level)
         if not keep_heads:
             _fewer_experts(level)
         level.pop("quantization_config", None)  # seeded weights are plain floats
         for name in ("dtype", "torch_dtype"):
             if level.get(name):
                 level[name] = "float32"
-    small = config_of(fields, f"The shrunk {type(config).__name__}", type(config))
+    small = config_of(fields, "The shrunk config", type(config))
     if attention := getattr(config, "_attn_implementation", None):
         small._attn_implementation = attention
     return small

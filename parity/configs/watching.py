@@ -104,6 +104,9 @@ class _Table(dict[Any, Any]):
     def __init__(self, values: Any = (), prefix: str = "", reads: set[str] | None = None) -> None:
         super().__init__(values)
         self._prefix, self._reads = prefix, set() if reads is None else reads
+        for key, value in list(super().items()):
+            if type(value) is dict:
+                self[key] = _Table(value, f"{prefix}{key}.", self._reads)
 
     def _note(self, *keys: Any) -> None:
         self._reads.update(f"{self._prefix}{key}" for key in keys if key in self)

@@ -14,7 +14,9 @@ from parity.configs.rotary import tables_of
 
 _HEADS = 4
 _HEAD_SIZES = (16, 24, 32, 20, 40, 48, 64)
+_MANY_HEADS = 32
 _PLAIN_WIDTH = 64
+_EXPERT_WIDTH = 56
 _NARROW = 32
 """A width up to this one is left as it is."""
 
@@ -51,7 +53,8 @@ def narrow(levels: list[Fields], keep_heads: bool) -> None:
         before = dict(level)
         for name, value in before.items():
             if _is_width(name):
-                level[name] = _width(value, plan, ratio, known)
+                own = _expert_ratio(before, ratio) if "intermediate" in meaning(name) else ratio
+                level[name] = _width(value, plan, own, known)
         if plan:
             _apply(plan, level, before, keep_heads)
 
@@ -71,7 +74,9 @@ def _plan(level: Fields, keep_heads: bool, known: dict[int, int]) -> _Plan | Non
     size = value_of(level, "head_dim")
     size = size if type(size) is int and size > 0 else max(hidden // heads, 1)
     few, few_groups = (heads, groups) if keep_heads else _fewer_heads(heads, groups)
-    small_size = _head_size(level, size, taken={few, few_groups})
+    taken = {few, few_groups} | {new // few for old, new in known.items() if old != hidden}
+    sizes = (8, *_HEAD_SIZES) if few > _MANY_HEADS else _HEAD_SIZES
+    small_size = next((n for n in sizes if n not in taken and _suits(level, n, size)), size)
     if heads * size == hidden:
         shared = known.get(hidden, 0)
         if shared and shared % (4 * few) == 0 and _suits(level, shared // few, size):
@@ -93,16 +98,23 @@ def _fewer_heads(heads: int, groups: int) -> tuple[int, int]:
     return sharing * few_groups, few_groups
 
 
-def _head_size(level: Fields, size: int, taken: set[int]) -> int:
-    fitting = (new for new in _HEAD_SIZES if new not in taken and _suits(level, new, size))
-    return next(fitting, size)
+def _expert_ratio(level: Fields, ratio: Fraction) -> Fraction:
+    """Experts are many, so their inner widths shrink further, and in step."""
+    experts = value_of(level, "num_local_experts")
+    inner = [
+        v for n, v in level.items() if "intermediate" in meaning(n) and type(v) is int and v > 0
+    ]
+    if type(experts) is not int or experts < 2 or not inner:
+        return ratio
+    return min(ratio, Fraction(_EXPERT_WIDTH, min(inner)))
 
 
 def _suits(level: Fields, new: int, old: int) -> bool:
     """Whether every part of a head, such as the share that rotates, keeps an even size."""
     tables = [level, *tables_of(level)]
-    if new > old or any("mrope_section" in table for table in tables):
-        return new == old
+    sections = [part for table in tables for part in table.get("mrope_section") or ()]
+    if new > old or any(part * new % old for part in sections):
+        return False
     shares = [value_of(table, "partial_rotary_factor") for table in tables]
     shares += [v / old for name, v in level.items() if name == "rotary_dim" and type(v) is int]
     rotated = [new * share for share in shares if isinstance(share, float) and 0 < share < 1]
@@ -121,6 +133,12 @@ def _apply(plan: _Plan, level: Fields, before: Fields, keep_heads: bool) -> None
                 level[name] = plan.head_size[1]
         elif _HEAD_COUNT.search(meaning(name)) and not keep_heads:
             level[name] = _head_count(name, value, plan)
+        elif value == hidden and name.endswith("_groups"):  # a depthwise convolution
+            level[name] = small
+    for table in (level, *tables_of(level)):
+        if section := table.get("mrope_section"):
+            old, new = plan.head_size
+            table["mrope_section"] = [part * new // old for part in section]
     # State-space layers cut a multiple of the hidden size into heads of their own.
     count = next((n for n in ("mamba_n_heads", "n_mamba_heads") if before.get(n)), None)
     size = next((n for n in ("mamba_d_head", "mamba_headdim") if type(before.get(n)) is int), None)
@@ -155,8 +173,8 @@ def _width(value: Any, plan: _Plan | None, ratio: Fraction, known: dict[int, int
     if plan and value == plan.hidden[0]:
         return plan.hidden[1]
     exact = value * ratio
-    if plan and value % plan.hidden[0] == 0 and value not in known:
-        known[value] = int(exact)
+    if plan and value % plan.hidden[0] == 0 and exact % plan.hidden[1] == 0:
+        known.setdefault(value, int(exact))
     if value <= _NARROW or ratio == 1:
         return known.get(value, value)
     if value not in known:
@@ -185,7 +203,7 @@ def _narrow_stages(level: Fields, alone: bool) -> None:
     ]
     sizes = [size for name in names for size in _as_list(level[name])]
     heads = _as_list(level.get(spelling(level, "num_attention_heads") or "") or 1)
-    unit = 4 * heads[0] * level.get("groups_width", 1)
+    unit = 4 * heads[0] * level.get("groups_width", 1) * level.get("num_groups", 1)
     fitting = (d for d in (8, 4, 2) if all(size % (d * unit) == 0 for size in sizes))
     divisor = next(fitting, 1) if alone else 1
     for name in names:

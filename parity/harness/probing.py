@@ -22,7 +22,7 @@ from parity.frameworks import mindspore_side, torch_side
 from parity.frameworks.adapter import Adapter
 from parity.harness.checkpoints import seed_weights
 from parity.harness.port import Port, Text
-from parity.harness.references import port_config_of
+from parity.harness.references import as_class, port_config_of
 from parity.harness.samples import stock_inputs
 from parity.records import Array
 
@@ -68,9 +68,10 @@ class Probe:
         return reads
 
     def builds_with(self, path: str, value: Any) -> bool:
+        """Whether that value, in place of the field's, is what lets the port be built."""
         trial = Probe(self._port)
         with suppress(Exception):
-            trial.reads_in_building(_with(self._port.config, path, value))
+            trial.reads_in_building(shrink(_with(self._port.config, path, value)))
             return trial.failure is None
         return False
 
@@ -104,6 +105,31 @@ class Probe:
             with suppress(Exception):
                 verdicts.append(self._differs(path, other))
         return any(verdicts) if verdicts else None
+
+    def differs_from(self, build: Any, kind: type) -> str | None:
+        """How the reference differs from another class on the same config, if that can be told."""
+        with suppress(Exception):
+            ours = torch_side.TorchAdapter(self._build(copy.deepcopy(self._small)))
+            config = as_class(self._small, kind)
+            # Kernels disagree on the rows that padding hides.
+            config._attn_implementation = ours.model.config._attn_implementation
+            with quietly():
+                other = torch_side.TorchAdapter(build(config))
+            seed_weights(ours)
+            theirs, held = (
+                {weight.name: weight for weight in model.tensors if weight.required}
+                for model in (other, ours)
+            )
+            if len({sum(weight.size for weight in w.values()) for w in (theirs, held)}) > 1:
+                odd = min(held.keys() ^ theirs.keys(), default="")
+                return "has other weights" + f", such as {odd}" * bool(odd)
+            for name, weight in theirs.items():
+                other.overwrite(weight, held[name].read())
+            with quietly():
+                first, second = (_run(model, self._stock)[0] for model in (ours, other))
+            if not _agree(ours.to_numpy(first), ours.to_numpy(second), 50 * _ROUNDING):
+                return "gives other numbers with the same weights"
+        return None
 
     @cached_property
     def _small(self) -> Any:
@@ -155,9 +181,9 @@ def _run(model: Adapter, inputs: Any) -> Any:
     return model.run(Feed.of(inputs, (model,)).for_model(model))
 
 
-def _agree(first: Array, second: Array) -> bool:
+def _agree(first: Array, second: Array, share: float = _ROUNDING) -> bool:
     scale = float(np.abs(second[np.isfinite(second)].astype(float)).max(initial=0))
-    return bool(np.allclose(first, second, rtol=0, atol=_ROUNDING * scale, equal_nan=True))
+    return bool(np.allclose(first, second, rtol=0, atol=share * scale, equal_nan=True))
 
 
 def _with(config: Any, path: str, value: Any) -> Any:

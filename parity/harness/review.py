@@ -11,7 +11,7 @@ from typing import Any
 from parity.configs import effects, rotary
 from parity.configs.effects import UNKNOWN
 from parity.configs.findings import Finding, TranslatedConfig, spell
-from parity.configs.names import meaning
+from parity.configs.names import group, meaning
 from parity.configs.reading import Fields, is_config, saved_fields
 from parity.configs.schema import REQUIRED
 from parity.configs.translation import Target, Translation, levels_of
@@ -91,10 +91,40 @@ class _Review:
                 finding = self._finding(prefix, name, labels.get(path), seen[path], judge)
                 if path in labels or seen[path] or finding.error or finding.remark == _VOUCHED:
                     findings.append(finding)
+        if not any(finding.error for finding in findings) and (why := self._other_code(seen)):
+            findings = [finding for finding in findings if finding.name != "model_type"]
+            findings += [
+                Finding("model_type", self.port.config.model_type, "unsupported", (), why, True)
+            ]
         findings += [*dropped, *self._port_only()]
         return TranslatedConfig(
             self.port.name, tuple(findings), port_values(self.port), tuple(self._remarks())
         )
+
+    def _other_code(self, seen: Mapping[str, list[Target]]) -> str | None:
+        """Qwen2 has biases that Llama lacks, and no field says so."""
+        declared, model_type = self.declared, self.port.config.model_type
+        if (
+            self.reference.build is declared.reference
+            or model_type in (declared.model_types or ())
+            or self._is_vouched(model_type, "model_type")
+            or seen["model_type"]
+        ):
+            return None
+        known = {meaning(name) for name in self._declared_values()}
+        if any(
+            readers and self.values[p] and meaning(p) not in known for p, readers in seen.items()
+        ):
+            return None  # the port does more than its reference, so that is no yardstick
+        how = self.probe.differs_from(declared.reference, config_class_of(declared))
+        return how and (
+            f"{self.reference.build.__name__} {how}, unlike {declared.reference.__name__}, for "
+            "which the port was written; if it covers both, list them in model_types="
+        )
+
+    def _declared_values(self) -> Fields:
+        levels = levels_of(self.declared.config) if is_config(self.declared.config) else {}
+        return {p + n: v for p, level in levels.items() for n, v in level.fields.items()}
 
     def _finding(
         self, prefix: str, name: str, label: str | None, readers: list[Target], judge: Judge
@@ -113,6 +143,8 @@ class _Review:
             error, why = True, f"the port never reads its {', '.join(lost)}"
         else:
             error, why = judge.judge(prefix, name, fixed)
+        if error and name == "rope_scaling" and name not in shown:
+            why = f"this is rope_scaling; {why}"
         if error and self.translation and not is_config(self.built) and not lost:
             kind = self.translation.kind.__name__
             takers = ", ".join(target.path for target in self.feeds[path])
@@ -131,7 +163,7 @@ class _Review:
         if spell(first.value) != spell(value) and not isinstance(value, dict):
             remarks.append(f"written as {spell(first.value)}")
         plain = shown.removeprefix(self.reference.part)
-        if not self.translation or plain in names or (is_config(self.built) and "rope_" in plain):
+        if plain in names or (is_config(self.built) and "rope_" in plain):
             others = names if len(names) > 1 else ()
             return Finding(shown, value, "kept", others, "; ".join(remarks))
         return Finding(shown, value, "renamed", names, "; ".join(remarks))
@@ -149,9 +181,10 @@ class _Review:
         if not self.translation or is_config(self.built):
             return False
         *outer, name = target.path.split(".")
-        translation, built = self.translation, self.built
+        translation = self.translation
         for step in outer:
-            translation, built = translation.values[step], getattr(built, step, None)
+            translation = translation.values[step]
+        built = translation.build()
         if not hasattr(built, name):
             return True
         prefix = target.path.removesuffix(name)
@@ -164,9 +197,9 @@ class _Review:
         return False
 
     def _lost_keys(self, path: str, readers: list[Target]) -> list[str]:
-        """The settings inside ``rope_scaling`` that the reference reads and the port does not."""
-        table = self.values[path]
-        if meaning(path) != "rope_scaling" or not table or not readers:
+        """The settings of rotary scaling that the reference reads and the port does not."""
+        value = self.values[path]
+        if meaning(path) not in ("rope_scaling", "rope_parameters") or not value or not readers:
             return []
         if any(target.how == "fixed" or target.path not in self.reads for target in readers):
             return []  # the user's own code took it apart
@@ -175,25 +208,34 @@ class _Review:
             held = getattr(held, step, {})
         if not isinstance(held, dict):
             return []
-        read = {r.rpartition(".")[2] for r in self.reads for t in readers if f"{t.path}." in r}
-        read |= {"rope_type"} if "type" in read else set()
-        prefix = path.removesuffix("rope_scaling")
-        declared = levels_of(self.declared.config) if is_config(self.declared.config) else {}
-        own = declared[prefix].fields.get("rope_scaling") if prefix in declared else None
-        if own and rotary.type_of(own) == table["rope_type"] and "factor" in read:
-            read.add("rope_type")  # the one type that the port is declared for
-        length = self.values.get(f"{prefix}max_position_embeddings")
-        theirs = self.probe.reference_reads
+        by_layer = {f"{key}.": table for key, table in value.items() if isinstance(table, dict)}
         return [
-            key
-            for key, value in table.items()
-            if key not in read
-            and value is not None
-            and (key, value) != ("original_max_position_embeddings", length)
-            and (
-                key == "rope_type" or not theirs or path not in theirs or f"{path}.{key}" in theirs
-            )
+            inner + key
+            for inner, table in (by_layer or {"": value}).items()
+            if rotary.type_of(table) != "default" or not by_layer
+            for key in self._unread_keys(path, inner, table, readers)
         ]
+
+    def _unread_keys(
+        self, path: str, inner: str, table: Fields, readers: list[Target]
+    ) -> Iterator[str]:
+        def is_read(key: str) -> bool:
+            return any(f"{target.path}.{inner}{key}" in self.reads for target in readers)
+
+        own = self._declared_values().get(path) or {}
+        own = own.get(inner.removesuffix("."), own) or {}
+        is_the_declared_type = rotary.type_of(own) == rotary.type_of(table) and is_read("factor")
+        typed = is_the_declared_type or rotary.type_of(table) == "default"
+        if not typed and not any(map(is_read, rotary.TYPE_KEYS)):
+            yield "rope_type"
+        length = self.values.get(path[: path.rfind(".") + 1] + "max_position_embeddings")
+        theirs = self.probe.reference_reads
+        for key, value in table.items():
+            if key in rotary.TYPE_KEYS or value is None or is_read(key):
+                continue
+            needed = not theirs or path not in theirs or f"{path}.{inner}{key}" in theirs
+            if needed and (key, value) != ("original_max_position_embeddings", length):
+                yield key
 
     def _is_vouched(self, value: Any, *names: str) -> bool:
         vouch = self.port.vouch
@@ -215,9 +257,8 @@ class _Review:
                 why = f"the port covers only {part.removesuffix('.')}"
                 dropped.append(Finding(label, value, "unsupported", (), why))
             elif not paths:
-                why = (
-                    effects.harmless(label) or "transformers takes it in while it reads the config"
-                )
+                why = effects.harmless(label) or "transformers takes it in as it reads"
+                why = "it acts only in generation" if group(label) == "generation" else why
                 dropped.append(Finding(label, value, "unsupported", (), why))
         return labels, dropped
 
@@ -272,8 +313,7 @@ class _Review:
 
     def _unbuildable(self, error: Exception) -> Finding:
         """Name the field whose value the port refuses: the one that its declared value cures."""
-        declared = levels_of(self.declared.config) if is_config(self.declared.config) else {}
-        usual = {p + n: v for p, level in declared.items() for n, v in level.fields.items()}
+        usual = self._declared_values()
         by_sense = {(path.rpartition(".")[0], meaning(path)): v for path, v in usual.items()}
         said = f"{summarise(error)} {origin(error)}".strip()
         quoted = [p for p, v in self.values.items() if v and type(v) is str and v in str(error)]

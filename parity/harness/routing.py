@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from difflib import SequenceMatcher
 from os import PathLike
@@ -52,8 +52,14 @@ def route(config: Any, port: str | None = None, own: Sequence[Port] = ()) -> Por
     raise _unrouted(config, [*own, *ports], broken)
 
 
-def with_config(port: Port, config: Any, written: Fields | None = None) -> Port:
+def with_config(
+    port: Port, config: Any, written: Fields | None = None, compared: bool = False
+) -> Port:
     """The declaration with this reference config in place of its own.
+
+    Args:
+        written: The config's file, so that errors name fields as it does.
+        compared: A comparison follows, and will say where another family's code differs.
 
     Raises:
         ConfigError: The port does not support a field that changes the numbers.
@@ -61,7 +67,9 @@ def with_config(port: Port, config: Any, written: Fields | None = None) -> Port:
     from parity.harness.review import adopted, review
 
     reference = reference_for(port, config, written)
-    review(port, reference, written).require_supported()
+    review(
+        vouching(port, ["model_type"] * compared, config), reference, written
+    ).require_supported()
     return adopted(port, reference)
 
 
@@ -89,7 +97,7 @@ def vouching(port: Port, names: Sequence[str], config: Any) -> Port:
     """The declaration with more fields vouched for, as ``--vouch`` gives them."""
     if not names:
         return port
-    if not isinstance(port.vouch, dict):
+    if not isinstance(port.vouch, Mapping):
         return replace(port, vouch=(*port.vouch, *names))
     levels = levels_of(config).items()
     values = {p + n: v for p, level in levels for n, v in level.fields.items()}

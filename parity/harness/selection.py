@@ -56,7 +56,7 @@ def source_cases(
     written = read_fields(source)
     config = config_of(written, source)
     declared = vouching(route(config, port, own), vouch, config)
-    routed = with_config(declared, config, written)
+    routed = with_config(declared, config, written, compared=True)
     title, path = f"{declared.name}[{source}]", Path(source).expanduser()
     small = [Case(smoke_port(routed), title=f"{title}-smoke")] if smoke or path.is_file() else []
     if small:

@@ -110,7 +110,8 @@ class Judge:
         return bool(sources) and all(prefix + source in self._seen for source in sources)
 
     def _measured(self, path: str, value: Any, assumed: Any) -> Verdict:
-        instead = "" if assumed is UNKNOWN else f" and stands for {spell(assumed)}"
+        is_size = type(value) is int and value > 2  # the declared config's is a shrunk one
+        instead = "" if assumed is UNKNOWN or is_size else f" and stands for {spell(assumed)}"
         match self._probe.matters(path, value, assumed):
             case True:
                 return True, f"it changes the reference's numbers; the port never reads it{instead}"
