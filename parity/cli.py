@@ -8,10 +8,10 @@ import traceback
 from collections.abc import Sequence
 
 from parity import __version__
-from parity.commands import COULD_NOT_RUN, check, config
+from parity.commands import COULD_NOT_RUN, check, config, convert, weights
 from parity.errors import ParityError
 
-_COMMANDS = (check, config)
+_COMMANDS = (check, config, convert, weights)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -159,7 +159,7 @@ def test_a_user_s_ports_under_xdist_and_junit(project):
     failures = [
         failure.text for failure in ElementTree.parse(project / "junit.xml").iter("failure")
     ]
-    assert len(failures) == 2
+    assert len(failures) == 4  # one for bad, and one in each suite for broken
     assert any("FAILED bad: 1 culprit" in text for text in failures)
 
 

@@ -52,5 +52,5 @@ def test_an_installed_copy_works_in_an_empty_folder(tmp_path, source):
     (packages / "frameworks.pth").write_text("\n".join(site.getsitepackages()))
     assert str(packages) in run(python, "-c", "import parity; print(parity.__file__)", cwd=empty)
     assert "PASSED bert" in run(home / "bin" / "parity", "check", "bert", cwd=empty)
-    assert "2 passed" in run(python, "-m", "pytest", "--pyargs", "parity", cwd=empty)
+    assert "6 passed" in run(python, "-m", "pytest", "--pyargs", "parity", cwd=empty)
     assert [path.name for path in empty.iterdir() if path.name[0] != "."] == ["reports"]

@@ -8,7 +8,7 @@ from functools import partial
 
 import numpy as np
 
-from parity.conversion.copying import contiguous, copy, fastest_axis
+from parity.conversion.copying import contiguous, copy
 from parity.conversion.tensors import DTYPES, FLOATS, Tensor, Tensors, carrier, rounded
 from parity.errors import CheckpointError
 from parity.migration.operations import Part, Squeeze, Step, Transpose, Unsqueeze, grouped
@@ -16,7 +16,7 @@ from parity.migration.sources import Fill, Source, Term
 from parity.records import Array, Shape
 
 _RUNS = 8
-"""A weight whose parts take turns is joined in this many runs of its groups."""
+"""A fused weight is joined in this many pieces."""
 
 
 @dataclass(frozen=True)
@@ -49,13 +49,8 @@ def made(source: Source, tensors: Tensors, fill_dtype: str) -> Tensor:
     tensors = {name: tensors[name].to(dtype, name) for name in source.names}
     first, *others = source.parts
     if others:
-        whole = partial(_join, source, tensors, dtype, 1)
-        return Tensor(
-            dtype,
-            shape,
-            lambda: _after(source.steps, next(whole())),
-            None if source.steps else partial(_join, source, tensors, dtype, _RUNS),
-        )
+        join = partial(_Join, source, tensors, dtype)
+        return Tensor(dtype, shape, lambda: join().whole(), lambda: join().pieces())
     if isinstance(first, Fill):
         return Tensor(dtype, shape, lambda: _filled(first, shape, dtype))
     if not first.steps:
@@ -93,32 +88,50 @@ def _filled(fill: Fill, shape: Shape, dtype: str) -> Array:
     return np.full(shape, rounded(np.array(fill.value), dtype), carrier(dtype))
 
 
-def _join(source: Source, tensors: Tensors, dtype: str, runs: int) -> Iterator[Array]:
-    """The joined weight: whole if ``runs`` is 1, and else in consecutive pieces."""
-    spans = source.shares or (1,) * len(source.parts)
-    arrays = {
-        place: _after(part.steps, tensors[part.name].read())
-        for place, part in enumerate(source.parts)
-        if isinstance(part, Term)
-    }
-    blocks = {i: grouped(array, source.groups, spans[i]) for i, array in arrays.items()}
-    groups, _, rows, *rest = blocks[min(blocks)].shape
-    if groups == 1 and runs > 1 and len(arrays) == len(spans):
-        del blocks
-        yield from (arrays.pop(place) for place in range(len(spans)))
-        return
-    # A join of transposed parts is often transposed back, which then costs nothing.
-    by_column = source.steps and len(rest) == 1 and not fastest_axis(arrays[min(arrays)])
-    step = -(-groups // runs)
-    for start in range(0, groups, step):
-        count = min(step, groups - start)
-        shape = (count * sum(spans) * rows, *rest)
-        joined = np.empty(shape, carrier(dtype), "F" if by_column else "C")
-        for place, part in enumerate(source.parts):
-            first = sum(spans[:place])
-            room = grouped(joined, count, sum(spans))[:, first : first + spans[place]]
+class _Join:
+    def __init__(self, source: Source, tensors: Tensors, dtype: str) -> None:
+        self._source, self._dtype = source, dtype
+        self._spans = source.shares or (1,) * len(source.parts)
+        self._blocks = {
+            place: grouped(_after(part.steps, tensors[part.name].read()), source.groups, span)
+            for place, (part, span) in enumerate(zip(source.parts, self._spans, strict=True))
+            if isinstance(part, Term)
+        }
+        self._groups, _, _, *self._rest = self._blocks[min(self._blocks)].shape
+        steps = [step.step if isinstance(step, Undone) else step for step in source.steps]
+        self._is_turned = len(self._rest) == 1 and steps == [Transpose()]
+
+    def whole(self) -> Array:
+        return _after(self._source.steps, self._some(slice(None)))
+
+    def pieces(self) -> Iterator[Array]:
+        if self._is_turned:
+            yield from (self._some(slice(None), run).T for run in _runs(self._rest[0]))
+        elif self._source.steps:
+            yield self.whole()
+        elif self._groups == 1 and len(self._blocks) == len(self._spans):
+            for place in range(len(self._spans)):
+                yield self._blocks.pop(place).reshape(-1, *self._rest)
+        else:
+            yield from map(self._some, _runs(self._groups))
+
+    def _some(self, groups: slice, columns: slice = slice(None)) -> Array:
+        """Some of the joined weight. If it is to be transposed, its memory already is."""
+        blocks = {place: block[groups][..., columns] for place, block in self._blocks.items()}
+        count, _, rows, *rest = blocks[min(blocks)].shape
+        shares = sum(self._spans)
+        shape = (count * shares * rows, *rest)
+        joined = np.empty(shape, carrier(self._dtype), "F" if self._is_turned else "C")
+        for place, part in enumerate(self._source.parts):
+            first = sum(self._spans[:place])
+            room = grouped(joined, count, shares)[:, first : first + self._spans[place]]
             if isinstance(part, Fill):
-                room[...] = _filled(part, (), dtype)
+                room[...] = _filled(part, (), self._dtype)
             else:
-                copy(blocks[place][start : start + count], room)
-        yield joined
+                copy(blocks[place], room)
+        return joined
+
+
+def _runs(length: int) -> list[slice]:
+    step = -(-length // _RUNS)
+    return [slice(start, start + step) for start in range(0, length, step)]

@@ -35,19 +35,30 @@ class Backward:
         held = {path: checkpoint.tensors[key] for path, key in keys.items()}
         sources = _sources(checkpoint, models, held)
         tensors = restored(sources, held)
-        lacking = list(origin.left_out) if origin else []
         if reference := models.reference:
             reference.require_shapes(tensors, checkpoint.name)
+        written = dtype or main_dtype(tensors.values())
+        tensors = {name: tensor.to(dtype, name) for name, tensor in tensors.items()}
+        if origin and origin.config == models.config and tensors.keys() == origin.keys.keys():
+            lacking = [key for key in origin.left_out if key not in origin.spares]
+            tensors = {origin.keys[name]: tensor for name, tensor in tensors.items()}
+            for key, spare in origin.spares.items():
+                tensors.setdefault(key, spare if written == origin.dtype else _cast(spare, written))
+        elif reference:
             given = {reference.weights.aliases.get(name, name) for name in tensors}
             lacking = [name for name in reference.weights.tensors if name not in given]
+        else:
+            lacking = (
+                [n for n in (*origin.keys, *origin.left_out) if n not in tensors] if origin else []
+            )
+        config = models.config
+        if config is not None and not (
+            origin and origin.dtype == written and origin.config == config
+        ):
+            config = _with_dtype(config, written)
         fills = changed_fills(sources, held)
         used = {keys[path] for path, source in sources.items() if source.parts}
         left_out = [key for key in checkpoint.tensors if key not in used]
-        renames = origin.keys if origin and tensors.keys() <= origin.keys.keys() else {}
-        tensors = {renames.get(name, name): t.to(dtype, name) for name, t in tensors.items()}
-        config, written = models.config, main_dtype(tensors.values())
-        if config is not None and (not origin or origin.dtype != written):
-            config = _with_dtype(config, written)
         groups = {
             "Left out, because the reference has no place for them": left_out,
             "The reference has no place for the zeros or ones that were filled in, and they have "
@@ -101,6 +112,15 @@ def _sources(checkpoint: Checkpoint, models: Models, held: dict[str, Tensor]) ->
             "Give the right config with --config."
         )
     return sources
+
+
+def _cast(spare: Tensor, dtype: str) -> Tensor:
+    try:
+        narrowed = spare.to(dtype, "")
+        narrowed.read()
+    except CheckpointError:  # an old mask's value overflows, which is no reason to stop
+        return spare
+    return narrowed
 
 
 def _with_dtype(config: dict[str, Any], dtype: str) -> dict[str, Any]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import mmap
+from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -20,6 +21,8 @@ _SLABS = 8
 _TILE = (256, 512)
 _PADDING = 16
 _STAYS_MAPPED = 48 << 20
+_WAITING = 24 << 20
+"""How many bytes may wait to be written. A larger piece waits alone."""
 
 
 def mapped(path: Path, start: int, dtype: DTypeLike, shape: Shape) -> Array:
@@ -54,7 +57,7 @@ def contiguous(array: Array) -> Array:
 
 def copy(source: Array, target: Array) -> None:
     """``target[...] = source``, which NumPy does up to ten times slower if one is transposed."""
-    axes = fastest_axis(source), fastest_axis(target)
+    axes = _fastest_axis(source), _fastest_axis(target)
     if axes[0] == axes[1] or source.shape[axes[0]] * source.shape[axes[1]] < math.prod(_TILE) // 8:
         target[...] = source
         _release(source)
@@ -74,22 +77,25 @@ def copy(source: Array, target: Array) -> None:
         _release(source)
 
 
-def fastest_axis(array: Array) -> int:
+def write_all(file: BinaryIO, pieces: Iterable[bytes | Array]) -> None:
+    """Write the pieces while the next ones are being made."""
+    pending: deque[tuple[Future[int], int]] = deque()
+    with ThreadPoolExecutor(1, "parity") as writer:
+        for piece in pieces:
+            content = memoryview(piece)  # type: ignore[arg-type]
+            while pending and sum(size for _, size in pending) + content.nbytes > _WAITING:
+                pending.popleft()[0].result()
+            while pending and pending[0][0].done():
+                pending.popleft()[0].result()
+            pending.append((writer.submit(file.write, content), content.nbytes))
+        for written, _ in pending:
+            written.result()
+
+
+def _fastest_axis(array: Array) -> int:
     """The axis along which neighbours are nearest in memory."""
     long = [axis for axis, length in enumerate(array.shape) if length > 1]
     return min(long, key=lambda axis: abs(array.strides[axis]), default=0)
-
-
-def write_all(file: BinaryIO, pieces: Iterable[bytes | Array]) -> None:
-    """Write each piece while the next is being made."""
-    with ThreadPoolExecutor(1, "parity") as writer:
-        pending: Future[int] | None = None
-        for piece in pieces:
-            if pending:
-                pending.result()
-            pending = writer.submit(file.write, piece)  # type: ignore[arg-type]
-        if pending:
-            pending.result()
 
 
 def _release(array: Array) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Literal, get_args
@@ -16,8 +15,8 @@ from parity.records import pattern_of
 
 Kind = Literal["missing", "unused", "shape", "dtype", "values"]
 
-_ALIKE = 2
-"""How many layers' weights of one kind are shown."""
+_SHOWN = 12
+"""The most differences of one kind that are listed unasked."""
 
 
 @dataclass(frozen=True)
@@ -43,22 +42,24 @@ class WeightDifferences:
         return [difference.name for difference in self.differences if difference.kind == kind]
 
     def text(self, everything: bool = False) -> str:
-        """Unless ``everything`` is asked for, what repeats in every layer is cut short."""
+        """Unless ``everything`` is asked for, a long list is cut to one layer's worth."""
         counts = ", ".join(f"{n} {k}" for k in get_args(Kind) if (n := len(self.names(k))))
         head = (
             f"PASSED {self.name}: {self.compared} weights are equal"
             if self.passed
             else f"FAILED {self.name}: {self.compared} weights compared; differences: {counts}"
         )
-        seen, shown = Counter[tuple[str, str]](), []
-        for found in sorted(self.differences, key=lambda d: get_args(Kind).index(d.kind)):
-            seen[alike := (found.kind, pattern_of(found.name))] += 1
-            if everything or seen[alike] <= _ALIKE:
-                shown.append(found)
+        shown = []
+        for kind in get_args(Kind):
+            alike = [found for found in self.differences if found.kind == kind]
+            if len(alike) > _SHOWN and not everything:
+                firsts = {pattern_of(found.name): found.name for found in reversed(alike)}
+                alike = [f for f in alike if f.name == firsts[pattern_of(f.name)]][:_SHOWN]
+            shown += alike
         width = max((len(found.name) for found in shown), default=0)
         lines = [f"{found.kind:8} {found.name:{width}}  {found.detail}" for found in shown]
         if hidden := len(self.differences) - len(shown):
-            lines.append(f"and {hidden} more like these, in other layers (--all lists them)")
+            lines.append(f"and {hidden} more, which parity weights --all lists")
         return "\n  ".join([head, *lines, *self.notes])
 
     __str__ = text

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from parity.conversion.applying import made
 from parity.conversion.models import Loaded, Models
 from parity.conversion.names import find_keys, has_every_layer, holes
-from parity.conversion.origin import Origin
+from parity.conversion.origin import Origin, spares_among
 from parity.conversion.reading import Checkpoint
 from parity.conversion.tensors import Tensor, main_dtype
 from parity.conversion.wording import some
@@ -62,12 +62,14 @@ class Forward:
             for key in keys
             if key not in used and not mapping.expects_unused(name)
         ]
+        left_out = {key: t for key, t in checkpoint.tensors.items() if key not in used}
         origin = Origin(
             mapping,
             models.config,
             dtype,
             {name: name if loaded.reshaped else loaded.keys[name][0] for name in read},
-            [key for key in checkpoint.tensors if key not in used],
+            list(left_out),
+            spares_among(left_out),
         )
         kept = [path for path in unset if path not in unruled]
         return cls(checkpoint, models, tensors, absent, unruled, kept, unplaced, origin)

@@ -30,6 +30,11 @@ def is_pretrained(model: Any) -> bool:
     return isinstance(model, transformers.PreTrainedModel)
 
 
+def is_stock(model: Any) -> bool:
+    """Whether transformers wrote its class, which can then be relied on to save and load."""
+    return is_pretrained(model) and type(model).__module__.startswith("transformers.")
+
+
 def reference_of(model: Any) -> Reference:
     """For any torch module."""
     if _HAS_TABLES and is_pretrained(model):
@@ -54,6 +59,9 @@ def candidates(fields: dict[str, Any]) -> Iterator[Reference]:
 
 
 def save_pretrained(model: Any, folder: Path) -> None:
+    """With every weight. It changes the model, which must be one that is not used again."""
+    model._keys_to_ignore_on_save = None
+    model.generation_config = transformers.GenerationConfig()  # a doubtful one stops the saving
     with _silently():
         model.save_pretrained(folder)
 

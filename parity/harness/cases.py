@@ -17,6 +17,7 @@ from parity.harness.port import Port, Text
 from parity.harness.references import Reference, port_config_of
 from parity.harness.samples import stock_inputs, takes_text
 from parity.judging.limits import Limit, load_limits
+from parity.migration.mapping import WeightMapping
 from parity.result import Result
 
 
@@ -64,9 +65,13 @@ class Case:
     def build(self) -> tuple[Any, Any, Inputs]:
         """The reference, the port with the same weights, and their inputs."""
         reference, port, inputs = self.build_unloaded()
-        with self._running("port", "the weights function"):
-            load_declared(self.port, reference, port, inputs)
+        self.load(reference, port, inputs)
         return reference, port, inputs
+
+    def load(self, reference: Any, port: Any, inputs: Inputs) -> WeightMapping | None:
+        """Give the port its weights. The result is the mapping, if the declaration uses one."""
+        with self._running("port", "the weights function"):
+            return load_declared(self.port, reference, port, inputs)
 
     def build_unloaded(self) -> tuple[Any, Any, Inputs]:
         """The reference with its weights, the port as it was built, and their inputs."""
@@ -105,6 +110,15 @@ class Case:
         with self._running("port", "building the port"), mindspore_side.uninitialised():
             config = port_config_of(self.port, copy.deepcopy(self.port.config))
             return self.port.port(*_given(config))
+
+    def build_reference(self) -> Any:
+        """The reference alone, on the declared config. One of transformers' gets no values."""
+        from parity.frameworks import torch_weights
+
+        is_lazy = hasattr(self.port.reference, "from_pretrained")
+        lazily = torch_weights.without_values() if is_lazy else nullcontext()
+        with self._running("reference", "building the reference"), lazily:
+            return self.port.reference(*_given(copy.deepcopy(self.port.config)))
 
     def compare(
         self, settings: Settings, progress: Callable[[str], None] = lambda step: None
