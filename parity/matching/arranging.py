@@ -24,9 +24,9 @@ from parity.migration.operations import (
     Transpose,
 )
 from parity.migration.sources import Fill, Source, Term
-from parity.records import Entry, Shape
+from parity.records import Entry, Shape, pattern_of
 
-Decide = Callable[[Key, tuple[Hashable, ...], Sequence[Option], int], Any]
+Decide = Callable[[Key, Sequence[Hashable], list[Option], int], Any]
 
 _MOST_REORDERED = 4
 _SHARDS = (2, 4, 8)
@@ -38,19 +38,25 @@ def arrange(
 ) -> Source:
     """``is_standard`` says that a cell of MindSpore's own uses the weight, in its usual layout."""
 
-    def ask(aspect: str, options: Sequence[Option], *wider: Hashable) -> Any:
-        return decide((entry, aspect), ((general, aspect), *wider), options, bundle.uses)
+    def ask(aspect: str, options: list[Option], *wider: Hashable) -> Any:
+        return decide(
+            (entry, aspect),
+            ((general, aspect, bundle.pieces[0].use.role), *wider),
+            options,
+            bundle.uses,
+        )
 
     pieces = bundle.pieces
     terms = [piece.term.then(*_rotary(piece, general, decide)) for piece in pieces]
     source = Source((terms[0],))
     if len(pieces) > 1:
-        order = ask("order", _orders(pieces))
+        theirs = tuple(pattern_of(piece.term.name) for piece in pieces)
+        order = ask("order", _orders(pieces), ("order", theirs))
         rows = [pieces[place].shape[0] for place in order]
         shares = tuple(count // math.gcd(*rows) for count in rows)
         source = Source(
             tuple(terms[place] for place in order),
-            ask("groups", _groups(pieces)),
+            ask("groups", _groups(pieces), ("groups", theirs)),
             shares if max(shares) > 1 else (),
         )
         source = _uncut(source, pieces[0].use.entry)
@@ -77,7 +83,7 @@ def followed_by(source: Source, steps: Sequence[Step]) -> Source:
 
 
 def bias_for(
-    source: Source, biases: Mapping[str, str], shapes: Mapping[str, Shape]
+    source: Source, biases: Mapping[str, Term], shapes: Mapping[str, Shape]
 ) -> Source | None:
     """The reference's biases, laid out as the matrix's rows are. None if it has none."""
 
@@ -85,8 +91,8 @@ def bias_for(
         if not isinstance(part, Term) or part.name not in biases:
             return Fill("zeros")
         bias = biases[part.name]
-        kinds = (Part, RotaryPairs, Squeeze) if len(shapes[bias]) > 1 else (Part, RotaryPairs)
-        return Term(bias, tuple(step for step in part.steps if isinstance(step, kinds)))
+        kinds = (Part, RotaryPairs, Squeeze) if len(shapes[bias.name]) > 1 else (Part, RotaryPairs)
+        return bias.then(*(step for step in part.steps if isinstance(step, kinds)))
 
     bias = replace(source, parts=tuple(map(follow, source.parts)), steps=())
     return bias if bias.names else None

@@ -27,6 +27,12 @@ class Bundle:
     uses: int
     upstream: int
 
+    @property
+    def is_local(self) -> bool:
+        """Whether its pieces are of one layer, and not the same weight of several."""
+        names = {piece.term.name for piece in self.pieces}
+        return len({name.rsplit(".", 2)[0] for name in names}) == 1 or len(names) > _MOST_JOINED
+
     @classmethod
     def of(cls, pieces: tuple[Piece, ...]) -> Bundle:
         first = pieces[0].shape

@@ -20,8 +20,8 @@ if TYPE_CHECKING:
 
 _EXACT = {"float16": 1e-2, "bfloat16": 5e-2}
 """Rounding stays below these, and in float32 below 1e-3. A wrong weight gives 0.05 or more."""
-_UNKNOWN = 1.0
-"""A candidate that cannot be measured ranks as if it were this far."""
+_UNKNOWN = 0.95
+"""Tensors come this close through what all share, such as a bias. Beyond it, order alone ranks."""
 _WEIGHT_OF_ORDER = 0.12
 
 
@@ -62,71 +62,64 @@ class Checker:
         for cost, bundle in sorted(candidates, key=lambda candidate: candidate[0]):
             for given in bundle.pieces[0].use.inputs:
                 costs.setdefault(given, _WEIGHT_OF_ORDER * cost)
-        known = self._survey.recognise(array.size, moments)
         found: dict[Activation, Closeness | None] = {}
         for given in costs:
-            found[given] = self._closeness(given, array, moments)
-            if self._distance(found[given]) == 0:
+            found[given] = given.closeness(array, moments)
+            if not self._distance(found[given]):
                 break
         distances = {given: self._distance(closeness) for given, closeness in found.items()}
         best = min(found, key=lambda a: distances[a] and distances[a] + costs[a], default=None)
-        if not best or not (closeness := found[best]):
-            return None if known is None else Check(0, True, known)
-        is_sure = (
-            node.builtin or not distances[best] or (known is None and distances[best] < _UNKNOWN)
-        )
+        closeness = best and found[best]
+        # The user's cell may do more than its counterpart, and so rightly begin at another tensor.
+        is_telling = best and closeness and (node.builtin or not distances[best])
+        if not is_telling and (known := self._survey.recognise(array.size, moments)) is not None:
+            return Check(0, True, known)
+        if not best or not closeness:
+            return None
+        is_sure = node.builtin or distances[best] < _UNKNOWN
         fix = (key, best, closeness.view) if closeness.view and is_sure else None
-        if distances[best] and known is not None:
-            return Check(0, True, known, distances if node.builtin else {}, fix)
         return Check(closeness.distance, not distances[best], best.upstream, distances, fix)
 
     def outputs(self, result: Any, taken: Taken) -> Check | None:
-        """Outputs pair by key, else in order. One with no partner may be the input of a head."""
-        leaves = trees.leaves(result, self._port.tensor_type)
-        ours = [
-            (slot[-1:], a) for slot, leaf in leaves if (a := self._activation(leaf)) is not None
-        ]
-        free = list(self._survey.outputs)
-        unused = [use for use in self._survey.uses if not use.bit & (taken.uses | taken.passed)]
-        distances, shown = [], []
-        for key, array in ours:
-            moments = Moments.of(array)
-            sized = [output for output in free if output[1].array.size == array.size]
-            named = [output for output in sized if output[0] == key and str(key[:1]).count("'")]
-            partners = [output[1] for output in (named or sized)[:1]]
-            free = [output for output in free if output[1] not in partners]
-            known = self._survey.recognise(array.size, moments)
-            if known is not None and not any(p.upstream & ~known & taken.uses for p in partners):
-                distances.append(0.0)
-                shown.append(known)
-                continue
-            partners = partners or [output[1] for output in free]
-            partners += [
-                given
-                for use in unused
-                for given in use.inputs
-                if not use.upstream & ~(taken.uses | taken.passed | self._followers)
-            ]
-            measured = [(c.distance, p) for p in partners if (c := p.closeness(array, moments))]
-            distance, partner = min(measured, key=lambda pair: pair[0], default=(0, None))
-            if partner and (partner.array.size == array.size or distance < _UNKNOWN):
-                distances.append(distance)
-                shown.append(partner.upstream)
-        if not distances:
+        """Outputs pair by key, else in order."""
+        free, found = list(self._survey.outputs), []
+        for slot, tensor in trees.leaves(result, self._port.tensor_type):
+            if (array := self._activation(tensor)) is not None:
+                key = slot[-1] if slot and isinstance(slot[-1], str) else ""
+                sized = [output for output in free if output[1].array.size == array.size]
+                partner = next(
+                    (o for o in sized if key and o[0] == key), sized[0] if sized else None
+                )
+                free = [output for output in free if output is not partner]
+                partners = [output[1] for output in ([partner] if partner else free)]
+                found.append(self._output(array, partners, taken))
+        if not (checks := list(filter(None, found))):
             return None
-        return Check(math.hypot(*distances), max(distances) < self._exact, union(shown))
+        distance = math.hypot(*(check.distance for check in checks))
+        is_exact = all(check.is_exact for check in checks)
+        return Check(distance, is_exact, union(check.upstream for check in checks))
 
-    @property
-    def _followers(self) -> int:
-        return union(use.bit for use in self._survey.uses if use.follows)
-
-    def _closeness(self, given: Activation, array: Array, moments: Moments) -> Closeness | None:
-        return given.closeness(array, moments)
+    def _output(self, array: Array, partners: list[Activation], taken: Taken) -> Check | None:
+        """It may also be a tensor from within the reference, whose head the port lacks."""
+        moments = Moments.of(array)
+        known = self._survey.recognise(array.size, moments)
+        if known is not None and not any(p.upstream & ~known & taken.uses for p in partners):
+            return Check(0, True, known)
+        uses = self._survey.uses
+        waiting = union(use.bit for use in uses if not use.follows) & ~(taken.uses | taken.passed)
+        following = [use for use in uses if use.bit & waiting and not use.upstream & waiting]
+        checks = [
+            Check(closeness.distance, not self._distance(closeness), partner.upstream)
+            for partner in (*partners, *(given for use in following for given in use.inputs))
+            if (closeness := partner.closeness(array, moments))
+            and (partner.array.size == array.size or closeness.distance < _UNKNOWN)
+        ]
+        return min(checks, key=lambda check: check.distance, default=None)
 
     def _distance(self, closeness: Closeness | None) -> float:
         if not closeness:
             return _UNKNOWN
-        return closeness.distance if closeness.distance >= self._exact else 0
+        return min(closeness.distance, _UNKNOWN) if closeness.distance >= self._exact else 0
 
     def _activation(self, tensor: Any) -> Array | None:
         port = self._port

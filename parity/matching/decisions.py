@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,7 +14,7 @@ Overrides = Mapping[Key, Hashable]
 Habits = dict[Hashable, Hashable]
 """What was last chosen in each kind of decision. Layers are alike, so it is tried first."""
 
-_HABIT_REACH = 3.5
+_HABIT_REACH = 2
 _RIVALS = 3
 
 
@@ -56,37 +56,34 @@ class Decision:
 
 
 class Decisions:
-    def __init__(self, overrides: Overrides, habits: Habits, earlier: Iterable[Decision]) -> None:
+    def __init__(self, overrides: Overrides, habits: Habits) -> None:
         self.made: dict[Key, Decision] = {}
         self._overrides = overrides
         self._habits = dict(habits)
-        for decision in earlier:
-            self._note(decision)
 
     def make(
         self,
         key: Key,
         entry: Entry,
-        kinds: tuple[Hashable, ...],
+        kinds: Sequence[Hashable],
         options: Sequence[Option],
         uses: int,
         load: int,
-    ) -> Any:
-        """The value of the overriding option, else of the habitual one, else of the cheapest."""
-        if key not in self.made:
-            ranked = sorted(options, key=lambda option: option.cost)
-            if habits := [self._habits[kind] for kind in kinds if kind in self._habits]:
-                least = ranked[0].cost
-                near = (o for o in ranked if not o.uses or o.cost <= least + _HABIT_REACH)
-                if usual := next((option for option in near if option.kind == habits[0]), None):
-                    ranked.remove(usual)
-                    ranked.insert(0, replace(usual, cost=least - 0.5))
-            wanted = self._overrides.get(key, ranked[0].value)
-            chosen = next((option for option in ranked if option.value == wanted), ranked[0])
-            others = tuple(option for option in ranked if option is not chosen)
-            self._note(Decision(key, entry, kinds, chosen, others, chosen.uses or uses, load))
-        return self.made[key].chosen.value
+    ) -> Decision:
+        """For the overriding option, else for the habitual one, else for the cheapest."""
+        ranked = sorted(options, key=lambda option: option.cost)
+        least = ranked[0].cost
+        near = [o for o in ranked if key[1] != "source" or o.cost <= least + _HABIT_REACH]
+        habits = (self._habits[kind] for kind in kinds if kind in self._habits)
+        if usual := next((o for habit in habits for o in near if o.kind == habit), None):
+            ranked.remove(usual)
+            ranked.insert(0, replace(usual, cost=least - 0.5))
+        wanted = self._overrides.get(key, ranked[0].value)
+        chosen = next((option for option in ranked if option.value == wanted), ranked[0])
+        others = tuple(option for option in ranked if option is not chosen)
+        self.note(Decision(key, entry, tuple(kinds), chosen, others, chosen.uses or uses, load))
+        return self.made[key]
 
-    def _note(self, decision: Decision) -> None:
+    def note(self, decision: Decision) -> None:
         self.made[decision.key] = decision
         self._habits.update(dict.fromkeys(decision.kinds, decision.chosen.kind))

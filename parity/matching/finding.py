@@ -10,13 +10,13 @@ from parity.capture.inputs import Feed
 from parity.capture.masks import Padding
 from parity.frameworks.stand_ins import running_dtype
 from parity.matching.checks import Checker
-from parity.matching.names import across_layers, are_namesakes, in_torch
+from parity.matching.course import Course
+from parity.matching.names import are_namesakes, in_torch
 from parity.matching.probes import probe_weights
 from parity.matching.ranking import Ranking
 from parity.matching.search import search
 from parity.matching.settling import Finding, settle
 from parity.matching.tracing import survey
-from parity.matching.walk import Course
 from parity.migration.sources import Source
 from parity.records import Entry
 
@@ -38,17 +38,11 @@ def find_sources(
     with reference.holding(probe_weights(reference)) as probed:
         surveyed = survey(probed, feed, padding)
         probes = {entry.name: probed.to_numpy(tensor) for entry, tensor in probed.entries.items()}
-    held = defaultdict(list)
-    for entry in port.entries:
-        for node in entry.owners:
-            held[node].append(entry)
-    general = across_layers(entry.name for entry in port.entries)
-    general |= across_layers(node.path for node in port.parts)
     twins = namesakes(port.entries, probed.entries)
     ranking = Ranking(surveyed, probed.entries, twins if keep_names else {})
     port.dtype = port.dtype and running_dtype(port, port.dtype)
     checker = Checker(surveyed, port)
-    walk = search(Course(port, feed, probes, forced, ranking, checker, dict(held), general))
+    walk = search(Course(port, feed, probes, forced, ranking, checker))
     return settle(port.entries, probed.entries, surveyed, walk, forced, twins)
 
 

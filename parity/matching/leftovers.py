@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator
 
-from parity.matching.arranging import followed_by
+from parity.matching.arranging import bias_for, followed_by
 from parity.matching.names import across_layers, are_namesakes, unlikeness, vector_role
-from parity.matching.ranking import is_wide, role_of
+from parity.matching.roles import is_wide, role_of
 from parity.matching.shapes import fits, squeezed
 from parity.matching.uses import Survey
 from parity.migration.operations import Transpose
@@ -33,6 +33,7 @@ class Leftovers:
         self._theirs = {entry.name: entry for entry in theirs}
         self._our_kinds = across_layers(entry.name for entry in ours)
         self._their_kinds = across_layers(self._theirs)
+        self._biases = survey.biases
         self._uses = {use.entry: use for use in survey.uses}
         self._left = sorted((e for e in ours if e not in sources), key=lambda e: not is_wide(e))
         self._free = set(self._theirs) - {n for source in sources.values() for n in source.names}
@@ -45,8 +46,9 @@ class Leftovers:
         while waiting != len(self._left):
             waiting, unsettled = len(self._left), {}
             for entry in list(self._left):
-                candidates = self._candidates(entry)
-                if len(candidates) == 1 and not self._is_contested(entry, candidates[0]):
+                bias = self._bias_of_cell(entry)
+                candidates = [bias] if bias else self._candidates(entry)
+                if bias or (len(candidates) == 1 and not self._is_contested(entry, candidates[0])):
                     self._give(entry, candidates[0])
                 else:
                     unsettled[entry] = candidates
@@ -97,6 +99,16 @@ class Leftovers:
     def _layers_of(self, kind: str, names: Collection[str]) -> Iterator[str]:
         pattern = re.compile(re.escape(kind).replace(r"\#", r"(\d+)"))
         yield from (found[1] for found in map(pattern.fullmatch, names) if found and "#" in kind)
+
+    def _bias_of_cell(self, entry: Entry) -> Source | None:
+        shapes = {name: other.shape for name, other in self._theirs.items()}
+        for mate, source in self._sources.items() if role_of(entry) == "bias" else ():
+            if mate.owners[0] is entry.owners[0] and is_wide(mate) and not mate.owners[0].children:
+                bias = bias_for(source, self._biases, shapes)
+                taken = (s for e, s in self._sources.items() if e.owners[0] is entry.owners[0])
+                if bias and bias not in taken and bias.shape(shapes) == entry.shape:
+                    return bias
+        return None
 
     def _candidates(self, entry: Entry) -> list[Source]:
         """The likeliest, and those that are not clearly less so."""

@@ -1,9 +1,12 @@
-"""Rank what a port weight may be, by call order, the cell's input, layer types and names."""
+"""Rank what a port weight may be, by call order, the cell's input, layer types and names.
+
+Costs only set the order in which candidates run, and decide between those that run equally well.
+"""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from parity.errors import CheckpointError
@@ -12,8 +15,9 @@ from parity.matching.bundles import Bundle, Bundles
 from parity.matching.closeness import Activation
 from parity.matching.decisions import Option
 from parity.matching.names import Role, across_layers, unlikeness, vector_role
-from parity.matching.shapes import fits, squeezed
-from parity.matching.uses import Survey, union
+from parity.matching.roles import is_matrix, is_wide, role_of
+from parity.matching.shapes import fits
+from parity.matching.uses import Survey, Use, union
 from parity.migration.operations import Part
 from parity.migration.sources import KEEP, Fill, Source, Term
 from parity.records import Entry, Node, Shape
@@ -22,7 +26,7 @@ _MOST_BUNDLES = 24
 _MOST_OPTIONS = 8
 _REACH = 3.5
 """An option that costs this much more than the cheapest is not worth a run."""
-_NOTHING = 7.0
+_OUT_OF_REACH = 5
 
 
 @dataclass(frozen=True)
@@ -37,10 +41,10 @@ class Due:
     def is_met_by(self, source: Source) -> bool:
         """Whether it is this bias, but for steps that only change its shape."""
         pairs = zip(self.source.parts, source.parts, strict=False) if self.source else ()
-        return bool(source.names) and any(
-            isinstance(ours, Term) and theirs == ours.then(*theirs.steps[len(ours.steps) :])
+        return any(
+            theirs == ours.then(*theirs.steps[len(ours.steps) :])
             for ours, theirs in pairs
-            if isinstance(theirs, Term)
+            if isinstance(ours, Term) and isinstance(theirs, Term)
         )
 
 
@@ -51,40 +55,32 @@ class Taken:
     pieces: int = 0
     uses: int = 0
     passed: int = 0
-    """Upstream of those. What is here and not taken, the port has left out."""
+    """Upstream of where the port is. What is here and not taken, it has left out."""
     due: tuple[Due, ...] = ()
 
-    def including(self, bundle: Bundle) -> Taken:
-        bits, uses, passed = self.pieces | bundle.bits, self.uses | bundle.uses, bundle.upstream
-        return Taken(bits, uses, self.passed | passed, self.due)
+    def including(self, bundle: Bundle, is_reached: bool) -> Taken:
+        passed = self.passed | bundle.upstream * is_reached
+        return Taken(self.pieces | bundle.bits, self.uses | bundle.uses, passed, self.due)
 
 
 @dataclass(frozen=True)
 class Clues:
-    """What the call of the weight's cell has shown."""
+    """What the weight's cell has shown."""
 
     is_standard: bool = False
+    """A cell of MindSpore's own is reading it."""
+    is_simple: bool = False
+    """The cell is one layer, and so uses the weight at once. Others may read theirs early."""
     distances: Mapping[Activation, float] = field(default_factory=dict)
-    """From its input to those of the candidates. An exact match is 0."""
+    """From the cell's input to those of the candidates. An exact match is 0."""
     mate: Node | None = None
-    """The module that the cell's last weight came from."""
-
-
-def role_of(entry: Entry) -> Role | None:
-    owner, leaf = entry.owners[0], entry.name.rpartition(".")[2]
-    if owner.builtin and len(entry.shape) > 1 and not vector_role(leaf):
-        return "table" if "Embedding" in owner.kind.__name__ else "matrix"
-    if is_wide(entry):
-        return vector_role(leaf) if owner.builtin else None
-    return vector_role(leaf) or ("gain" if leaf == "weight" and len(entry.shape) < 2 else None)
-
-
-def is_wide(entry: Entry) -> bool:
-    return len(squeezed(entry.shape)) > 1
-
-
-def is_matrix(entry: Entry) -> bool:
-    return is_wide(entry) or role_of(entry) == "matrix"
+    """The module that the cell's other weights came from."""
+    hint: Role | None = None
+    """What its initial values suggest."""
+    is_computed: bool = False
+    """It is frozen and holds values that the port may have worked out itself."""
+    is_mask: bool = False
+    """Those values are flags, which may mean the opposite of the reference's."""
 
 
 class Ranking:
@@ -97,24 +93,26 @@ class Ranking:
         self._shapes = {entry.name: entry.shape for entry in theirs}
         self._general = across_layers(self._shapes)
         self._pieces = defaultdict(list)
+        self._gains: dict[Node, int] = defaultdict(int)
         for use in survey.uses:
             self._pieces[use.entry.name] += use.pieces
-        learnt = [use for use in survey.uses if not use.follows and use.entry.floating]
-        self._matrices = union(use.bit for use in learnt if use.role == "matrix")
-        self._vectors = union(use.bit for use in learnt if use.role in ("gain", "table"))
+            self._gains[use.entry.owners[0]] |= use.bit * (use.role == "gain")
+        self._matrices = union(use.bit for use in survey.uses if use.role == "matrix")
+        self._vectors = union(use.bit for use in survey.uses if use.role in ("gain", "table"))
 
     def bundles(self, entry: Entry, taken: Taken) -> list[tuple[float, Bundle]]:
         """The likeliest that are still free, each with the cost of its place in the order."""
         found: list[tuple[float, Bundle]] = []
         waiting = ~(taken.uses | taken.passed)
         matrices, vectors = self._matrices & waiting, self._vectors & waiting
+        left_out = taken.passed & ~taken.uses
         pin, rank = self._pinned.get(entry), 0
         for bundle in self._bundles.fitting(entry.shape):
             if bundle.bits & taken.pieces or (pin and bundle.pieces[0].term.name != pin):
                 continue
             cost = min((bundle.upstream & matrices).bit_count(), 3) + min(0.15 * rank, 0.9)
             cost += 0.4 * min((bundle.upstream & vectors).bit_count(), 3)
-            if bundle.uses & taken.passed & ~taken.uses:
+            if bundle.uses & left_out:
                 cost += 1.5
             elif not bundle.pieces[0].use.follows:
                 rank += 1
@@ -135,28 +133,15 @@ class Ranking:
         return found
 
     def options(
-        self, entry: Entry, taken: Taken, clues: Clues, read: Collection[str], is_blank: bool
+        self, entry: Entry, taken: Taken, clues: Clues, read: Collection[str]
     ) -> list[Option]:
         """Their values are bundles, or sources that need no arranging."""
-        role = role_of(entry)
-        options = self._biases(entry, role, taken, clues)
-        if not (clues.is_standard and role == "bias" and options):
-            found = [
-                self._option(entry, role, cost, bundle, taken, clues, read)
-                for cost, bundle in self.bundles(entry, taken)
-            ]
-            options += filter(None, found)
-        if not entry.trainable and not is_blank:  # the port may have computed it
-            is_buffer = all(not self._learnt(o) and o.unlikeness > 0.3 for o in options)
-            options.append(Option(-1 if is_buffer else 2.5, KEEP, "its own values"))
-        elif role in ("gain", "bias") and entry.trainable and not is_wide(entry):
-            fill = Source((Fill("ones" if role == "gain" else "zeros", entry.shape),))
-            options.append(Option(4, fill, str(fill), "fill"))
-        else:
-            options.append(Option(_NOTHING, KEEP, "nothing"))
+        options = list(self._biases(entry, taken, clues))
+        if not (clues.is_simple and role_of(entry) == "bias" and any(o.uses for o in options)):
+            options += self._free(entry, taken, clues, read)
+        options.append(_fallback(entry, clues))
         options.sort(key=lambda option: option.cost)
-        likely = [option for option in options if option.cost <= options[0].cost + _REACH]
-        return likely[:_MOST_OPTIONS]
+        return [o for o in options if o.cost <= options[0].cost + _REACH][:_MOST_OPTIONS]
 
     def due(self, entry: Entry, source: Source, uses: int) -> Due:
         bias = bias_for(source, self._survey.biases, self._shapes)
@@ -165,73 +150,81 @@ class Ranking:
         except CheckpointError:  # a user's rule cut the matrix's columns
             return Due(entry, None, (), uses)
 
-    @staticmethod
-    def _learnt(option: Option) -> bool:
-        return not isinstance(option.value, Bundle) or option.value.pieces[0].use.is_learnt
-
-    def _option(
-        self,
-        entry: Entry,
-        role: Role | None,
-        cost: float,
-        bundle: Bundle,
-        taken: Taken,
-        clues: Clues,
-        read: Collection[str],
-    ) -> Option | None:
-        use = bundle.pieces[0].use
-        is_repeat = use.entry.name in read and not bundle.uses & taken.uses
-        if use.entry.floating != entry.floating or (is_repeat and use.follows):
-            return None
-        cost += 1.5 * is_repeat + 1.5 * use.follows + 0.2 * (len(bundle.pieces) > 1)
-        cost += 1.5 * all(fit.reshaped for fit in fits(bundle.shape, entry.shape))
-        if role and use.role and role != use.role:
-            cost += 5 if clues.is_standard else 1.5
-        cost += 3 * (
-            is_matrix(entry) != (use.role == "matrix")
-            and use.role != "table"
-            and not is_wide(use.entry)
-        )
-        if clues.mate:
-            cost += (use.entry.owners[0] is not clues.mate) * (4 if clues.is_standard else 0.5)
-        if clues.distances:
-            best = min(clues.distances.values())
-            seen = [clues.distances[given] for given in use.inputs if given in clues.distances]
-            if (distance := min(seen, default=best + 0.2)) > best:
-                cost += min(1 + 4 * (distance - best), 3) if best else 5
-        unlike = min(unlikeness(entry.name, piece.term.name) for piece in bundle.pieces)
-        return Option(
-            cost + unlike,
-            bundle,
-            " + ".join(str(piece.term) for piece in bundle.pieces),
-            tuple((self._general[piece.term.name], piece.place) for piece in bundle.pieces),
-            bundle.uses,
-            unlike,
-        )
-
-    def _biases(self, entry: Entry, role: Role | None, taken: Taken, clues: Clues) -> list[Option]:
-        options = []
-        for age, due in enumerate(reversed(taken.due) if entry.floating else ()):
-            together = due.matrix.owners[-1] in entry.owners
-            if is_matrix(entry) and not vector_role(entry.name):
+    def _free(
+        self, entry: Entry, taken: Taken, clues: Clues, read: Collection[str]
+    ) -> Iterator[Option]:
+        is_bare = entry.owners[0].weighted_below and not clues.is_standard
+        for order, bundle in self.bundles(entry, taken):
+            use = bundle.pieces[0].use
+            is_repeat = use.entry.name in read and not bundle.uses & taken.uses
+            if use.entry.floating != entry.floating or (use.follows and use.entry.name in read):
                 continue
-            if (
-                due.source
-                and (ways := fits(due.shape, entry.shape))
-                and (together or not clues.is_standard)
-            ):
-                source = followed_by(due.source, ways[0].steps)
+            cost = 0.4 * order + 0.7 * use.entry.owners[0].builtin if is_bare else order
+            cost += 1.5 * is_repeat + _type_cost(entry, bundle, clues) + _input_cost(use, clues)
+            if use.role == "bias" and not role_of(entry):  # a norm's gain usually comes first
+                cost += bool(self._gains[use.entry.owners[0]] & ~taken.uses)
+            unlike = min(unlikeness(entry.name, piece.term.name) for piece in bundle.pieces)
+            label = " + ".join(str(piece.term) for piece in bundle.pieces)
+            habit = tuple((self._general[p.term.name], p.place) for p in bundle.pieces)
+            yield Option(cost + unlike, bundle, label, habit, bundle.uses, unlike)
+
+    def _biases(self, entry: Entry, taken: Taken, clues: Clues) -> Iterator[Option]:
+        role = role_of(entry)
+        if not entry.floating or (is_matrix(entry) and not vector_role(entry.name)):
+            return
+        for age, due in enumerate(reversed(taken.due)):
+            together = due.matrix.owners[-1] in entry.owners
+            if together and not due.source and role == "bias":
+                yield _fill(1.5, entry)
+            ways = fits(due.shape, entry.shape)
+            if not (due.source and ways) or (clues.is_simple and not together and role != "bias"):
+                continue
+            if clues.is_simple and not together and (clues.is_standard or clues.mate):
+                continue
+            source = followed_by(due.source, ways[0].steps)
+            if self._pinned.get(entry, source.names[0]) in source.names:
                 unlike = min(unlikeness(entry.name, n) for n in (*source.names, due.matrix.name))
-                cost = (
-                    0.2 * age
-                    + unlike
-                    + (-0.3 if together else 1)
-                    + 1.5 * (role not in ("bias", None))
-                )
-                if self._pinned.get(entry, source.names[0]) in source.names:
-                    habit = source.renamed(self._general.__getitem__)
-                    options.append(Option(cost, source, str(source), habit, due.uses, unlike))
-            elif together and not due.source and role == "bias":
-                fill = Source((Fill("zeros", entry.shape),))
-                options.append(Option(1.5, fill, str(fill), "fill"))
-        return options
+                cost = 0.2 * age + (-0.3 if together else 1) + 1.5 * (role not in ("bias", None))
+                cost += 0.7 * (clues.hint == "gain")
+                habit = source.renamed(self._general.__getitem__)
+                yield Option(cost + unlike, source, str(source), habit, due.uses, unlike)
+
+
+def _type_cost(entry: Entry, bundle: Bundle, clues: Clues) -> float:
+    use, role = bundle.pieces[0].use, role_of(entry)
+    ways = fits(bundle.shape, entry.shape)
+    cost = 1.5 * use.follows + 1.5 * all(way.reshaped for way in ways)
+    cost += 0.2 * (len(bundle.pieces) > 1) + 2 * (not bundle.is_local)
+    cost += 3 * (is_matrix(entry) != (use.role == "matrix" or is_wide(use.entry)))
+    if clues.is_standard and use.oriented and all(way.order != "kept" for way in ways):
+        cost += 3
+    if role and use.role:
+        cost += (role != use.role) * (_OUT_OF_REACH if clues.is_standard else 1.5)
+    elif clues.hint and use.role:
+        cost += 0.7 * (clues.hint != use.role)
+    if clues.mate and use.entry.owners[0] is not clues.mate:
+        cost += _OUT_OF_REACH if clues.is_standard else 1
+    return cost
+
+
+def _input_cost(use: Use, clues: Clues) -> float:
+    if not clues.distances:
+        return 0
+    best = min(clues.distances.values())
+    seen = [clues.distances[given] for given in use.inputs if given in clues.distances]
+    excess = min(seen, default=best + 0.2) - best
+    return min(6 * excess, 3) if best or not excess else _OUT_OF_REACH
+
+
+def _fallback(entry: Entry, clues: Clues) -> Option:
+    """What the weight gets if the reference has nothing for it."""
+    if clues.is_computed:
+        return Option(-1 if clues.is_mask else 2.8, KEEP, "its own values")
+    if role_of(entry) in ("gain", "bias") and entry.trainable and not is_wide(entry):
+        return _fill(4.5, entry)
+    return Option(7, KEEP, "nothing")
+
+
+def _fill(cost: float, entry: Entry) -> Option:
+    fill = Source((Fill("ones" if role_of(entry) == "gain" else "zeros", entry.shape),))
+    return Option(cost, fill, str(fill), "fill")

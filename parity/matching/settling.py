@@ -8,9 +8,10 @@ from dataclasses import dataclass, field
 
 from parity.errors import CheckpointError, listed
 from parity.matching.decisions import Decision
+from parity.matching.exchanges import undo_exchanges
 from parity.matching.leftovers import CLEARLY_NEARER, Leftovers
 from parity.matching.names import across_layers, projection, unlikeness
-from parity.matching.ranking import is_matrix
+from parity.matching.roles import is_matrix
 from parity.matching.uses import Survey
 from parity.matching.walk import Walk
 from parity.migration.sources import KEEP, Source
@@ -35,7 +36,7 @@ def settle(
     forced: Mapping[Entry, Source],
     twins: Mapping[Entry, str],
 ) -> Finding:
-    sources = {entry: load.source for entry, load in walk.loads.items()} | dict(forced)
+    sources = {entry: load.source for entry, load in walk.loader.loads.items()} | dict(forced)
     unread = [entry for entry in ours if entry not in sources]
     unsettled = Leftovers(ours, theirs, survey, sources).place(forced)
     read = {name for source in sources.values() for name in source.names}
@@ -51,14 +52,20 @@ def settle(
     }
     for entry in [e for e in ours if e.trainable and sources.get(e) == KEEP and e not in forced]:
         problems[entry] = _nothing_fits(entry, spare)
-    for decision in filter(lambda d: _is_untested(d, walk), walk.progress.open):
+    for decision in filter(lambda d: _is_untested(d, walk), walk.loader.progress.open):
         labels = [option.label for option in (decision.chosen, *decision.others)]
         problems.setdefault(decision.entry, _either(decision.entry, labels))
     if lines := [line for entry, line in problems.items() if entry not in head]:
         raise CheckpointError(_message(lines, walk)) from walk.error
     sources |= dict.fromkeys([*head, *unsettled], KEEP)
     notes = [f"The port raised: {str(walk.error).splitlines()[0]}"] if walk.error else []
-    if doubts := walk.progress.doubts:
+    if mended := undo_exchanges(sources, theirs, forced):
+        sources |= mended
+        notes.append(
+            f"The port's code exchanges the projections in {listed(e.name for e in mended)}, "
+            "unlike its other layers. They were loaded as the others were."
+        )
+    if doubts := walk.loader.progress.doubts:
         cell = doubts[0][0][0]
         place = f"the input of {cell.path}" if cell else "its outputs"
         notes.append(f"The port differs from the reference, first at {place}.")
@@ -83,10 +90,10 @@ def _task_head(
 ) -> list[Entry]:
     """What the port ran after the last of the reference's weights, unless it is one more layer."""
     tail: list[Entry] = []
-    for entry in walk.loads:
+    for entry in walk.loader.loads:
         tail = [] if sources[entry].names and is_matrix(entry) else [*tail, entry]
     tail = [entry for entry in tail if not sources[entry].names and entry not in forced]
-    taken, kinds = walk.progress.taken, across_layers(entry.name for entry in sources)
+    taken, kinds = walk.loader.progress.taken, across_layers(entry.name for entry in sources)
     loaded = {kinds[entry.name] for entry in sources if sources[entry].names}
     theirs = any(
         use.role == "matrix" and not use.bit & (taken.uses | taken.passed) for use in survey.uses
@@ -99,17 +106,17 @@ def _task_head(
 
 def _is_untested(decision: Decision, walk: Walk) -> bool:
     """Whether no tensor depended on it, and neither names nor the rest of the pass settle it."""
-    if not decision.uses & ~walk.progress.tested:
+    if not decision.uses & ~walk.loader.progress.tested:
         return False
-    taken, chosen = walk.progress.taken, decision.chosen
+    taken, chosen = walk.loader.progress.taken, decision.chosen
     if decision.key[1] != "source":
-        alike = [d for d in walk.decisions.made.values() if d.kinds[0] == decision.kinds[0]]
-        return not any(not d.uses & ~walk.progress.tested for d in alike)
+        alike = [d for d in walk.loader.decisions.made.values() if d.kinds[0] == decision.kinds[0]]
+        return not any(not d.uses & ~walk.loader.progress.tested for d in alike)
     return any(
         option.uses
         and option.cost < chosen.cost + 1.2
         and option.unlikeness < chosen.unlikeness + CLEARLY_NEARER
-        and not (option.uses & taken.uses and not option.uses & ~walk.progress.tested)
+        and not (option.uses & taken.uses and not option.uses & ~walk.loader.progress.tested)
         for option in decision.others
     )
 

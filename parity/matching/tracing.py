@@ -33,7 +33,6 @@ _SLICING = {"getitem", "split", "chunk", "unbind", "narrow", "select", "tensor_s
 _LIKE = {"to", "type_as", "expand_as", "view_as", "reshape_as"}
 """They read only the type or shape of their second tensor."""
 _ADDING = {"add", "radd", "iadd"}
-_STATISTICS = ("mean", "variance")
 _SCALING = {"mul", "rmul", "imul"}
 
 
@@ -118,7 +117,9 @@ class _Tracer:
     def finish(self, result: Any) -> Survey:
         for slot, tensor in trees.leaves(result, self._reference.tensor_type):
             self._valued |= self._flow(tensor).nearest
-            self._survey.outputs += [(slot[-1:], found) for found in self._activations([tensor])]
+            self._survey.outputs += [
+                (slot and slot[-1], found) for found in self._activations([tensor])
+            ]
         count = 0
         for use in self._survey.uses:
             valued = bool(use.bit & self._valued)
@@ -153,7 +154,6 @@ class _Tracer:
             if term not in made:
                 bit = 1 << len(self._survey.uses)
                 made[term] = Use(entry, term, shape, role, bit, flow.upstream, inputs, oriented)
-                made[term].is_learnt = self._reference.is_parameter(entry) or role in _STATISTICS
                 self._survey.uses.append(made[term])
             uses.append(made[term])
         bits = union(use.bit for use in uses)
@@ -167,7 +167,9 @@ class _Tracer:
         biases = [use for use in uses if use.role == "bias"]
         for matrix, bias in zip(matrices, biases, strict=False):
             if squeezed(bias.shape) == squeezed(matrix.shape[:1]):
-                self._survey.biases[matrix.entry.name] = bias.entry.name
+                is_cut = any(isinstance(step, Part) for step in matrix.term.steps)
+                whole = Term(bias.entry.name) if is_cut else bias.term
+                self._survey.biases[matrix.entry.name] = whole
                 bias.follows = True
         flow.nearest |= union(use.bit for use in uses if not use.follows)
         axis = 1 if convolves else -1

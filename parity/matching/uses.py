@@ -47,7 +47,6 @@ class Use:
     """The operator's own, and those of the modules that begin with it."""
     oriented: bool = True
     """Whether the operator told which axis holds the outputs."""
-    is_learnt: bool = True
     follows: bool = False
     """Whether it is the bias of a matrix."""
     attention: Attention | None = None
@@ -75,8 +74,8 @@ class Survey:
     """One pass of the reference."""
 
     uses: list[Use] = field(default_factory=list)
-    biases: dict[str, str] = field(default_factory=dict)
-    """The name of each matrix's bias."""
+    biases: dict[str, Term] = field(default_factory=dict)
+    """The bias of each matrix."""
     outputs: list[tuple[Any, Activation]] = field(default_factory=list)
     """Each with its key."""
     moments: dict[int, list[tuple[Moments, int]]] = field(default_factory=lambda: defaultdict(list))

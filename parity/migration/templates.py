@@ -135,7 +135,7 @@ def _line(xs: tuple[int, ...], ys: tuple[int, ...]) -> tuple[int, int] | None:
     other = next(i for i, x in enumerate(xs) if x != xs[0])
     factor = (ys[other] - ys[0]) // (xs[other] - xs[0])
     offset = ys[0] - factor * xs[0]
-    fits = factor and all(factor * x + offset == y for x, y in zip(xs, ys, strict=True))
+    fits = factor > 0 and all(factor * x + offset == y for x, y in zip(xs, ys, strict=True))
     return (factor, offset) if fits else None
 
 
