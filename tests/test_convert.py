@@ -356,6 +356,14 @@ def test_misuse(model, capsys, arguments, words):
     assert words in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("model_type", ["gpt2", "homemade"])
+def test_a_rule_that_matches_no_layer_is_an_error(model, model_type):
+    Path("config.json").write_text(json.dumps({**CONFIG.to_dict(), "model_type": model_type}))
+    rules = {"table": "wte.weight", "{n}.gain": "h.{n}.ln_3.weight"}
+    with pytest.raises(parity.CheckpointError, match=r"lacks h\.\{n\}\.ln_3\.weight"):
+        parity.convert("hf", "a.ckpt", mapping=rules, config="config.json")
+
+
 def test_a_mapping_is_checked_against_the_port(model):
     mapping = parity.WeightMapping.load("rules.toml")
     less = {key: rule for key, rule in mapping.rules.items() if key != "norm.beta"}
@@ -403,6 +411,32 @@ def test_a_saved_mapping_needs_no_framework_and_a_kill_leaves_nothing_that_loads
     assert all(path.name.endswith(".partial") for path in (left, *left.iterdir()))
     assert convert(*names) == 0
     assert set(Path().iterdir()) - before == {Path(names[1])}
+
+
+PEAK_MEMORY = """
+import re, pathlib, parity
+
+def peak():
+    return int(re.search(r"VmHWM:\\s+(\\d+)", pathlib.Path("/proc/self/status").read_text())[1])
+
+convert, before = parity.convert, peak()
+convert(".", "port.safetensors", mapping={"w": {"join": ["a", "b"], "then": "transpose"}})
+convert("port.safetensors", "back")
+print((peak() - before) * 1024)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_weight_fused_from_two_shards_takes_less_memory_than_one(tmp_path):
+    part = torch.arange(2**25, dtype=torch.int32).view(-1, 2048)
+    for name in "ab":
+        save_file({name: part}, tmp_path / f"{name}.safetensors")
+    places = {name: f"{name}.safetensors" for name in "ab"}
+    (tmp_path / INDEX).write_text(json.dumps({"weight_map": places}))
+    peak = subprocess.check_output([sys.executable, "-c", PEAK_MEMORY], cwd=tmp_path)
+    assert int(peak) < part.nbytes
+    assert_same_bits(stored(tmp_path / "back"), dict.fromkeys("ab", part))
+    shutil.rmtree(tmp_path)
 
 
 def test_what_a_later_version_keeps_in_the_checkpoint_is_refused(model):

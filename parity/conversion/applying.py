@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -11,11 +11,19 @@ import numpy as np
 from parity.conversion.copying import contiguous, copy
 from parity.conversion.tensors import DTYPES, FLOATS, Tensor, Tensors, carrier, rounded
 from parity.errors import CheckpointError
-from parity.migration.operations import Part, Squeeze, Step, Transpose, Unsqueeze, grouped
+from parity.migration.operations import (
+    Part,
+    RotaryPairs,
+    Squeeze,
+    Step,
+    Transpose,
+    Unsqueeze,
+    grouped,
+)
 from parity.migration.sources import Fill, Source, Term
 from parity.records import Array, Shape
 
-_RUNS = 8
+_RUNS = 12
 """A fused weight is joined in this many pieces."""
 
 
@@ -50,12 +58,16 @@ def made(source: Source, tensors: Tensors, fill_dtype: str) -> Tensor:
     first, *others = source.parts
     if others:
         join = partial(_Join, source, tensors, dtype)
+        if source.groups == 1 and not source.steps and len(source.names) == len(source.parts):
+            parts = [made(Source((part,)), tensors, dtype) for part in source.parts]
+            return Tensor(dtype, shape, lambda: join().whole(), partial(_end_to_end, parts))
         return Tensor(dtype, shape, lambda: join().whole(), lambda: join().pieces())
     if isinstance(first, Fill):
         return Tensor(dtype, shape, lambda: _filled(first, shape, dtype))
     if not first.steps:
         return tensors[first.name]
-    return Tensor(dtype, shape, lambda: _after(first.steps, tensors[first.name].read()))
+    steps, read = first.steps, tensors[first.name].read
+    return Tensor(dtype, shape, lambda: _after(steps, read()), lambda: _in_pieces(steps, read()))
 
 
 def _common_dtype(source: Source, tensors: Tensors) -> str | None:
@@ -75,13 +87,36 @@ def _after(steps: Iterable[Step], array: Array) -> Array:
     for step in steps:
         plain = step.step if isinstance(step, Undone) else step
         if isinstance(step, Part) and step.groups != 1:
-            shares = grouped(array, step.groups, step.of)[:, step.index : step.index + step.span]
-            array = contiguous(shares).reshape(-1, *array.shape[1:])
+            array = contiguous(_shares(step, array)).reshape(-1, *array.shape[1:])
         elif isinstance(plain, Transpose | Squeeze | Unsqueeze | Part):
             array = step.apply(array)
         else:
             array = step.apply(contiguous(array))
     return array
+
+
+def _in_pieces(steps: tuple[Step, ...], array: Array) -> Iterator[Array]:
+    """`_after`, without a whole copy for the last step."""
+    array, last = _after(steps[:-1], array), steps[-1]
+    plain = last.step if isinstance(last, Undone) else last
+    if isinstance(last, Part):
+        yield _shares(last, array)
+    elif isinstance(plain, RotaryPairs):
+        single = replace(plain, heads=1)
+        for head in grouped(array, plain.heads, 1)[:, 0]:
+            yield (single.apply if plain is last else single.undo)(contiguous(head))
+    else:
+        yield _after([last], array)
+
+
+def _shares(part: Part, array: Array) -> Array:
+    """A view of the part's values in their order, though not in its shape."""
+    return grouped(array, part.groups, part.of)[:, part.index : part.index + part.span]
+
+
+def _end_to_end(parts: Iterable[Tensor]) -> Iterator[Array]:
+    for part in parts:
+        yield from part.pieces()
 
 
 def _filled(fill: Fill, shape: Shape, dtype: str) -> Array:
@@ -109,9 +144,6 @@ class _Join:
             yield from (self._some(slice(None), run).T for run in _runs(self._rest[0]))
         elif self._source.steps:
             yield self.whole()
-        elif self._groups == 1 and len(self._blocks) == len(self._spans):
-            for place in range(len(self._spans)):
-                yield self._blocks.pop(place).reshape(-1, *self._rest)
         else:
             yield from map(self._some, _runs(self._groups))
 

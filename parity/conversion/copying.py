@@ -7,18 +7,20 @@ import mmap
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import DTypeLike
 
+from parity.chunks import meanwhile
 from parity.records import Array, Shape
 
-_SLAB = 1 << 21
+_SLAB = 1 << 22
 """The fewest elements in a slab. A larger array is cut into `_SLABS`."""
 _SLABS = 8
-_TILE = (256, 512)
+_TILE = (192, 512)
 _PADDING = 16
 _STAYS_MAPPED = 48 << 20
 _WAITING = 24 << 20
@@ -63,11 +65,19 @@ def copy(source: Array, target: Array) -> None:
         _release(source)
         return
     source, target = (np.moveaxis(array, axes, (-1, -2)) for array in (source, target))
+    tops = iter(range(0, source.shape[-2], _TILE[0]))  # two threads take them in turn
+    helper = meanwhile(partial(_copy_bands, source, target, tops))
+    _copy_bands(source, target, tops)
+    if not helper.cancel():
+        helper.result()
+
+
+def _copy_bands(source: Array, target: Array, tops: Iterator[int]) -> None:
     # Rows a power of two apart evict one another from the cache, so each tile is first copied to
     # rows that are not.
     height, width = _TILE
     scratch = np.empty((height, width + _PADDING), source.dtype)
-    for top in range(0, source.shape[-2], height):
+    for top in tops:
         for plane in np.ndindex(source.shape[:-2]):
             for left in range(0, source.shape[-1], width):
                 place = (*plane, slice(top, top + height), slice(left, left + width))

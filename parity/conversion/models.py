@@ -13,6 +13,7 @@ from parity.conversion.wording import some
 from parity.errors import CheckpointError
 from parity.migration.mapping import WeightMapping
 from parity.migration.sources import Source, Term
+from parity.migration.templates import template
 
 _HEADS = re.compile(r"head|groups?(_num)?$")
 
@@ -112,7 +113,8 @@ class Models:
         for candidate in transformers_weights.candidates(self.config):
             names = candidate.weights.under_all_names()
             read = {n for rule in self.mapping.for_reference(names).values() for n in rule.names}
-            if read <= names.keys() and len(read) > most:
+            fits = all(p in read or any(map(template(p).match, read)) for p in self.patterns)
+            if fits and read <= names.keys() and len(read) > most:
                 best, most = candidate, len(read)
         return replace(self, reference=best)
 

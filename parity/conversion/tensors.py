@@ -126,6 +126,8 @@ def cast(array: Array, old: str, new: str, name: str) -> Array:
     for rows in row_chunks(len(flat)):
         before = numbers(flat[rows], old)
         result[rows] = rounded(before, new)
+        if new == "float64" or (new == "float32" and old != "float64"):
+            continue
         infinite = np.isinf(numbers(result[rows], new))
         if infinite.any() and (lost := before[infinite & np.isfinite(before)]).size:
             raise CheckpointError(
