@@ -245,6 +245,12 @@ def test_a_field_that_the_port_s_config_holds_and_the_port_never_reads(saved):
     assert errors(saved(LLAMA, hidden_act="gelu"), port) == ["hidden_act"]
 
 
+def test_a_port_that_copies_the_config_whole_and_one_that_ignores_it(saved):
+    whole = replace(PLAIN, port=lambda config: nn.Dense(config.to_dict()["hidden_size"], 1))
+    assert errors(saved(LLAMA, rope_scaling=LINEAR), whole) == ["rope_scaling"]
+    assert "hidden_size" in errors(saved(LLAMA), replace(PLAIN, port=lambda config: nn.Tanh()))
+
+
 class KeywordConfig:
     def __init__(self, dim, n_heads, base, hidden_dim, dtype=ms.float16, spare=0, **kwargs):
         self.hidden_size, self.num_heads, self.theta = dim, n_heads, base
@@ -259,7 +265,8 @@ def test_renames_fixed_values_and_vouching(saved, tmp_path):
         errors(saved(LLAMA), port)
     port = replace(port, renames={"rope_theta": "base"}, fixed={"spare": lambda c: c.vocab_size})
     source = saved(LLAMA, num_hidden_layers=2, num_attention_heads=8, num_key_value_heads=2)
-    assert errors(source, port) == []
+    assert errors(source, port) == ["vocab_size"]  # the class has built it in
+    port = replace(port, vouch="vocab_size")
     parity.translate_config(source, port).save(tmp_path / "out.json")
     assert json.loads((tmp_path / "out.json").read_text()) == {
         "dim": 4096,

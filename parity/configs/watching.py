@@ -12,9 +12,11 @@ from typing import Any
 from parity.configs.reading import is_config
 from parity.configs.rotary import APART, TYPE_KEYS
 
+WHOLE = "*"
+"""Among the reads, it says that the config was copied whole, as by ``to_dict()``."""
+
 _BYSTANDERS = (
     "copy",
-    "dataclasses",
     "huggingface_hub",
     "json",
     "parity.configs",
@@ -69,7 +71,13 @@ def _tap(kind: type, levels: dict[str, Any], reads: set[str], undo: ExitStack) -
 
     def tapped(self: Any, name: str) -> Any:
         value = original(self, name)
-        if not name.startswith("__") and _is_reader():
+        if name in ("__dict__", "to_dict", "to_diff_dict"):
+            reads.update([WHOLE] * _is_reader())
+        elif name.startswith("__"):
+            pass
+        elif sys._getframe(1).f_globals.get("__name__") == "dataclasses":  # asdict
+            reads.add(WHOLE)
+        elif _is_reader():
             prefixes = [prefix for prefix, level in levels.items() if level is self]
             prefixes = prefixes or [p for p, level in levels.items() if type(level) is type(self)]
             reads.update(prefix + aliases.get(name, name) for prefix in prefixes)

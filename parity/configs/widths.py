@@ -51,10 +51,12 @@ def narrow(levels: list[Fields], keep_heads: bool) -> None:
             continue
         ratio = Fraction(*reversed(plan.hidden)) if plan else fallback
         before = dict(level)
+        inner = {0: plan.hidden[1] if plan else 0}  # the experts' widths, which feed nothing else
         for name, value in before.items():
             if _is_width(name):
                 own = _expert_ratio(before, ratio) if "intermediate" in meaning(name) else ratio
-                level[name] = _width(value, plan, own, known)
+                apart = own != ratio
+                level[name] = _width(value, None if apart else plan, own, inner if apart else known)
         if plan:
             _apply(plan, level, before, keep_heads)
 

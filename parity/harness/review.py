@@ -15,7 +15,7 @@ from parity.configs.names import group, meaning
 from parity.configs.reading import Fields, is_config, saved_fields
 from parity.configs.schema import REQUIRED
 from parity.configs.translation import Target, Translation, levels_of
-from parity.configs.watching import attributes_of
+from parity.configs.watching import WHOLE, attributes_of
 from parity.errors import ModelError, origin, summarise
 from parity.harness.port import Port
 from parity.harness.probing import Probe
@@ -78,7 +78,8 @@ class _Review:
         if self.probe.failure:
             return TranslatedConfig(self.port.name, (self._unbuildable(self.probe.failure),), {})
         self.built = port_config_of(self.port, self.port.config)
-        self.opaque = not self.reads & {target.path for target in self.targets}
+        read = [path for t in self.targets if t.path in self.reads for path in t.origins]
+        self.opaque = WHOLE in self.reads and "hidden_size" not in map(meaning, read)
         seen = {path: self._readers(path) for path in self.values}
         judge = Judge(
             self.declared.config, self.reference, self.probe, {p for p in seen if seen[p]}
@@ -305,7 +306,7 @@ class _Review:
                 "ways that no field shows: `parity check --smoke` compares the port with it."
             )
         if self.opaque:
-            yield "The port reads no field by name, so each is taken as kept, but for features."
+            yield "The port copies the config whole, so only `parity check` can test what is kept."
 
     def _model_type(self, prefix: str, value: Any) -> Any:
         at_top = self.written and not prefix and not self.reference.part
