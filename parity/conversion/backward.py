@@ -48,13 +48,11 @@ class Backward:
             given = {reference.weights.aliases.get(name, name) for name in tensors}
             lacking = [name for name in reference.weights.tensors if name not in given]
         else:
-            lacking = (
-                [n for n in (*origin.keys, *origin.left_out) if n not in tensors] if origin else []
-            )
+            before = (*origin.keys, *origin.left_out) if origin else ()
+            lacking = [name for name in before if name not in tensors]
         config = models.config
-        if config is not None and not (
-            origin and origin.dtype == written and origin.config == config
-        ):
+        is_unchanged = origin and (origin.dtype, origin.config) == (written, config)
+        if config is not None and not is_unchanged:
             config = _with_dtype(config, written)
         fills = changed_fills(sources, held)
         used = {keys[path] for path, source in sources.items() if source.parts}
