@@ -123,12 +123,21 @@ def apart(work, *arguments):
 
 
 def one_round(home, mapping):
+    """Each timed run writes into page cache that was just freed.
+
+    On a virtual machine, memory that is touched for the first time can be several times slower.
+    """
     source, port, out = home / "source", home / "port.safetensors", home / "out"
-    floor = apart(rewrite, sorted(source.glob("*.safetensors")), out)
+    shards = sorted(source.glob("*.safetensors"))
+    apart(rewrite, shards, out)
+    shutil.rmtree(out)
+    floor = apart(rewrite, shards, out)
     shutil.rmtree(out)
     whole = apart(command, source, port, mapping)
     port.unlink()
     there = apart(convert, source, port, mapping)
+    apart(rewrite, shards, out)
+    shutil.rmtree(out)
     back = apart(convert, port, out, mapping)
     shutil.rmtree(out)
     port.unlink()
