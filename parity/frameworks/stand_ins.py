@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import mindspore as ms
@@ -17,6 +17,20 @@ from parity.records import Array, Entry
 def running_dtype(port: MindSporeAdapter, dtype: str) -> str:
     """The CPU has almost no bfloat16 kernels."""
     return "float32" if dtype == "bfloat16" and port.device == "cpu" else dtype
+
+
+def operators(listener: Callable[[Any], None]) -> AbstractContextManager[Any]:
+    """A context in which the listener sees each operator's result, from MindSpore 2.10 on."""
+    if not hasattr(ms, "MsDispatchMode"):
+        return nullcontext()
+
+    class Listening(ms.MsDispatchMode):
+        def __ms_dispatch__(self, func: Any, args: Any, kwargs: Any = None) -> Any:
+            result = func(*args, **(kwargs or {}))
+            listener(result)
+            return result
+
+    return Listening()
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from parity.frameworks.adapter import Arguments
 from parity.matching.bundles import Bundle
 from parity.matching.closeness import Activation, Closeness, View
 from parity.matching.ranking import Taken
-from parity.matching.uses import Survey, union
+from parity.matching.uses import Landmark, Survey, union
 from parity.records import Array, Moments, Node
 
 if TYPE_CHECKING:
@@ -72,13 +72,24 @@ class Checker:
         closeness = best and found[best]
         # The user's cell may do more than its counterpart, and so rightly begin at another tensor.
         is_telling = best and closeness and (node.builtin or not distances[best])
-        if not is_telling and (known := self._survey.recognise(array.size, moments)) is not None:
-            return Check(0, True, known)
+        if not is_telling and (known := self._survey.recognise(array.size, moments)):
+            return Check(0, True, known.upstream)
         if not best or not closeness:
             return None
-        is_sure = node.builtin or distances[best] < _UNKNOWN
-        fix = (key, best, closeness.view) if closeness.view and is_sure else None
+        is_product = candidates[0][1].pieces[0].use.role == "matrix"
+        view = closeness.view or (best.unscrambling(array) if is_product else None)
+        fix = view and (key, best, view)
         return Check(closeness.distance, not distances[best], best.upstream, distances, fix)
+
+    def landmark(self, result: Any) -> Landmark | None:
+        """The reference's tensor that an operator of the port has just made, if it is one."""
+        tensor = result[0] if isinstance(result, tuple | list) and result else result
+        if not isinstance(tensor, self._port.tensor_type):
+            return None
+        size = math.prod(tensor.shape)  # type: ignore[attr-defined]
+        if size not in self._survey.results or "float" not in self._port.dtype_of(tensor):
+            return None
+        return self._survey.recognise(size, Moments.of(self._port.to_numpy(tensor)))
 
     def outputs(self, result: Any, taken: Taken) -> Check | None:
         """Outputs pair by key, else in order."""
@@ -103,8 +114,8 @@ class Checker:
         """It may also be a tensor from within the reference, whose head the port lacks."""
         moments = Moments.of(array)
         known = self._survey.recognise(array.size, moments)
-        if known is not None and not any(p.upstream & ~known & taken.uses for p in partners):
-            return Check(0, True, known)
+        if known and not any(p.upstream & ~known.upstream & taken.uses for p in partners):
+            return Check(0, True, known.upstream)
         uses = self._survey.uses
         waiting = union(use.bit for use in uses if not use.follows) & ~(taken.uses | taken.passed)
         following = [use for use in uses if use.bit & waiting and not use.upstream & waiting]

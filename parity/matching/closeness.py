@@ -71,6 +71,16 @@ class Activation:
         )
         return min(found, key=lambda closeness: closeness.distance, default=None)
 
+    def unscrambling(self, ours: Array) -> View | None:
+        """The plain view, if the port's tensor has the right numbers but mixes up their rows."""
+        if ours.shape != self.array.shape or ours.ndim < 2 or ours.size == 1:
+            return None
+        places, theirs = self._sample
+        if any(_distance(view.of(ours)[places], theirs) < 0.1 for view in self._views(ours.shape)):
+            return None
+        rows = self._by_rows(ours)
+        return next(self._views(ours.shape)) if rows and rows.distance > 0.5 else None
+
     @cached_property
     def _sample(self) -> tuple[tuple[Array, ...], Array]:
         array = self.array.squeeze()

@@ -11,6 +11,7 @@ from parity.matching.checks import Checker
 from parity.matching.decisions import Decision, Habits
 from parity.matching.names import across_layers
 from parity.matching.ranking import Ranking, Taken
+from parity.matching.uses import Landmark
 from parity.migration.sources import Source
 from parity.records import Array, Entry, Node
 
@@ -55,5 +56,7 @@ class Progress:
     """Those that a later tensor may yet overturn."""
     tested: int = 0
     """The uses upstream of a tensor that was checked."""
+    landmarks: frozenset[Landmark] = frozenset()
+    """The reference's tensors that the port's own code has made."""
     doubts: tuple[tuple[Place, tuple[Decision, ...]], ...] = ()
     """Where the port was wrong whatever was chosen, and what was chosen there."""

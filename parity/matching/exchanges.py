@@ -6,12 +6,11 @@ blocks show that they belong the other way, the block is wrong and the mapping m
 
 from __future__ import annotations
 
-import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 
-from parity.matching.names import across_layers, unlikeness, usual_place
+from parity.matching.names import across_layers, in_layer, unlikeness, usual_place
 from parity.matching.roles import is_matrix
 from parity.migration.sources import Source, Term
 from parity.records import Entry
@@ -43,14 +42,11 @@ def undo_exchanges(
         ranks = {layout: (-count, _oddness(layout)) for layout, count in counts.items()}
         usual = min(ranks, key=ranks.__getitem__)
         for path, held in alike.items():
-            name = sources[held[0]].names[0]
-            number = re.match(r"\d*", name[their_kinds[name].find("#") :])
-            is_exchange = ranks[usual] < ranks[layouts[path]] and _differ_by_exchange(
-                held, layouts[path], usual
-            )
-            if is_exchange and number and not any(entry in forced for entry in held):
+            layout, example = layouts[path], sources[held[0]].names[0]
+            is_odd = ranks[usual] < ranks[layout] and not any(entry in forced for entry in held)
+            if is_odd and _differ_by_exchange(held, layout, usual):
                 for entry, (_, source) in zip(held, usual, strict=True):
-                    mended[entry] = source.renamed(lambda name, n=number[0]: name.replace("#", n))  # type: ignore[misc]
+                    mended[entry] = in_layer(source, example, their_kinds[example])
     read = {name for entry in mended for name in sources[entry].names}
     is_sound = {name for source in mended.values() for name in source.names} == read
     return {

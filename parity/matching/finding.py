@@ -11,6 +11,7 @@ from parity.capture.masks import Padding
 from parity.frameworks.stand_ins import running_dtype
 from parity.matching.checks import Checker
 from parity.matching.course import Course
+from parity.matching.leftovers import skipped_layers
 from parity.matching.names import are_namesakes, in_torch
 from parity.matching.probes import probe_weights
 from parity.matching.ranking import Ranking
@@ -43,7 +44,11 @@ def find_sources(
     port.dtype = port.dtype and running_dtype(port, port.dtype)
     checker = Checker(surveyed, port)
     walk = search(Course(port, feed, probes, forced, ranking, checker))
-    return settle(port.entries, probed.entries, surveyed, walk, forced, twins)
+    sources = {entry: load.source for entry, load in walk.loader.loads.items()} | forced
+    skipped = skipped_layers(port.entries, probed.entries, sources)
+    if any(sources.get(entry, source) != source for entry, source in skipped.items()):
+        walk = search(Course(port, feed, probes, skipped | forced, ranking, checker))
+    return settle(port.entries, probed.entries, surveyed, walk, forced, skipped, twins)
 
 
 def namesakes(ours: Collection[Entry], theirs: Collection[Entry]) -> dict[Entry, str]:

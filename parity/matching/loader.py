@@ -44,14 +44,14 @@ class Loader:
         self.loads: dict[Entry, Load] = {}
         self.decisions = Decisions(overrides, course.habits)
         self.progress = Progress()
-        self._read: set[str] = set()
+        self._read = {name for source in course.forced.values() for name in source.names}
 
     def resume(self, earlier: Loader, kept: int) -> Load:
         """Take over another pass's first loads. The result is the load that came next there."""
         loads = list(earlier.loads.items())
         self.loads, following = dict(loads[:kept]), loads[kept][1]
         self.progress = following.before
-        self._read = {name for load in self.loads.values() for name in load.source.names}
+        self._read |= {name for load in self.loads.values() for name in load.source.names}
         for decision in earlier.decisions.made.values():
             if decision.load < kept:
                 self.decisions.note(decision)

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from functools import lru_cache
 from typing import Literal
 
+from parity.migration.sources import Source
 from parity.records import pattern_of
 
 Role = Literal["matrix", "table", "gain", "bias", "mean", "variance"]
@@ -91,7 +92,7 @@ def unlikeness(ours: str, theirs: str) -> float:
     (our_own, our_path), (their_own, their_path) = _words(ours), _words(theirs)
     own = 0.5 * _apart(our_own, their_own)
     if projection(ours) and projection(theirs):
-        own = 0.8 * (projection(ours) != projection(theirs))
+        own = 1.3 * (projection(ours) != projection(theirs))
     return own + 0.3 * _apart(our_path, their_path)
 
 
@@ -114,3 +115,10 @@ def across_layers(names: Iterable[str]) -> dict[str, str]:
                 "#" if i == place else p for i, p in enumerate(pieces)
             )
     return general
+
+
+def in_layer(source: Source, example: str, kind: str) -> Source:
+    """The source with each ``#`` as it is in the example, a name of that kind."""
+    before, mark, after = kind.partition("#")
+    number = example[len(before) : len(example) - len(after)] if mark else ""
+    return source.renamed(lambda name: name.replace("#", number))

@@ -17,7 +17,7 @@ from parity.matching.decisions import Option
 from parity.matching.names import Role, across_layers, unlikeness, vector_role
 from parity.matching.roles import is_matrix, is_wide, role_of
 from parity.matching.shapes import fits
-from parity.matching.uses import Survey, Use, union
+from parity.matching.uses import Piece, Survey, Use, union
 from parity.migration.operations import Part
 from parity.migration.sources import KEEP, Fill, Source, Term
 from parity.records import Entry, Node, Shape
@@ -92,7 +92,7 @@ class Ranking:
         self._bundles = Bundles(survey)
         self._shapes = {entry.name: entry.shape for entry in theirs}
         self._general = across_layers(self._shapes)
-        self._pieces = defaultdict(list)
+        self._pieces: dict[str, list[Piece]] = defaultdict(list)
         self._gains: dict[Node, int] = defaultdict(int)
         for use in survey.uses:
             self._pieces[use.entry.name] += use.pieces
@@ -154,6 +154,7 @@ class Ranking:
         self, entry: Entry, taken: Taken, clues: Clues, read: Collection[str]
     ) -> Iterator[Option]:
         is_bare = entry.owners[0].weighted_below and not clues.is_standard
+        seen = set()
         for order, bundle in self.bundles(entry, taken):
             use = bundle.pieces[0].use
             is_repeat = use.entry.name in read and not bundle.uses & taken.uses
@@ -166,6 +167,8 @@ class Ranking:
             unlike = min(unlikeness(entry.name, piece.term.name) for piece in bundle.pieces)
             label = " + ".join(str(piece.term) for piece in bundle.pieces)
             habit = tuple((self._general[p.term.name], p.place) for p in bundle.pieces)
+            cost += 1.5 * ((habit, *use.inputs[:1]) in seen)  # the same weight of a later layer
+            seen.add((habit, *use.inputs[:1]))
             yield Option(cost + unlike, bundle, label, habit, bundle.uses, unlike)
 
     def _biases(self, entry: Entry, taken: Taken, clues: Clues) -> Iterator[Option]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import heapq
 import math
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
@@ -12,15 +13,20 @@ from itertools import islice
 from parity.matching.closeness import UNRELATED
 from parity.matching.course import Course
 from parity.matching.decisions import Key, Overrides
+from parity.matching.uses import union
 from parity.matching.walk import Mismatch, Walk
 from parity.records import Entry
 
 _TRIALS = (400, 40, 4)
 """For the first, second and later layers in which no choice makes one kind of tensor right."""
+_MANY_FAULTS = 6
+_CLEARLY_BETTER = 0.5
+"""What it takes to go against an earlier layer without being exact."""
 _MOST_COST = 4.6
-_WEIGHT_OF_DISTANCE = 4.0
-_WEIGHT_OF_COST = 0.03
-"""An unlikelier choice that is not exact must be this much closer, for each unit of its cost."""
+_WEIGHT_OF_WRONGNESS = 4.0
+_WEIGHT_OF_LANDMARK = 0.12
+_WEIGHT_OF_COST = 0.06
+"""By chance, one of many wrong choices is a little closer, and the more so the farther all are."""
 
 
 def search(course: Course) -> Walk:
@@ -56,29 +62,42 @@ class _Trials:
     def __init__(self, mismatch: Mismatch, loads: int) -> None:
         self._queue: list[_Trial] = []
         self._seen: set[frozenset[tuple[Key, Hashable]]] = set()
-        self._first = mismatch.distance
+        self._first = mismatch
         self._loads = loads
         first = min(decision.load for decision in mismatch.suspects)
         self.nothing = _Trial(0, 0, 0, {}, frozenset(), first)
-        self.extend(self.nothing, mismatch, mismatch.distance)
+        self.extend(self.nothing, mismatch)
 
     def __iter__(self) -> Iterator[_Trial]:
         while self._queue:
             yield heapq.heappop(self._queue)
 
-    def extend(self, parent: _Trial, found: Mismatch, distance: float) -> None:
-        head_start = _WEIGHT_OF_DISTANCE * math.log(distance / self._first)
-        for decision in [d for d in found.suspects if d.key not in parent.changes]:
+    def wrongness(self, found: Mismatch) -> float:
+        """Against the first mismatch: negative if the port came closer, or got further."""
+        first = self._first
+        distance = found.distance if found.place == first.place else UNRELATED
+        gained = len(found.landmarks) - len(first.landmarks)
+        return math.log(distance / first.distance) - _WEIGHT_OF_LANDMARK * max(gained, -4)
+
+    def extend(self, parent: _Trial, found: Mismatch) -> None:
+        head_start = _WEIGHT_OF_WRONGNESS * self.wrongness(found)
+        right = union(landmark.upstream for landmark in found.landmarks)
+        suspects = [d for d in found.suspects if d.key not in parent.changes]
+        # What comes after the first wrong tensor may well be right.
+        doubtful = sorted({d.load for d in suspects if d.uses & ~right})
+        for decision in suspects:
+            wait = min(0.3 * max(bisect_left(doubtful, decision.load) - 2, 0), 2) * bool(right)
             # Mistakes about one weight come together; about several, more rarely.
             surcharge = 0.8 * bool(parent.entries and decision.entry not in parent.entries)
             load = min(decision.load, parent.load if parent.changes else self._loads - 1)
             for option in decision.others:
                 changes = {**parent.changes, decision.key: option.value}
                 cost = parent.cost + max(option.cost - decision.chosen.cost, 0.2) + surcharge
-                if cost + head_start < _MOST_COST and frozenset(changes.items()) not in self._seen:
+                priority = cost + head_start + wait
+                if priority < _MOST_COST and frozenset(changes.items()) not in self._seen:
                     self._seen.add(frozenset(changes.items()))
                     entries = parent.entries | {decision.entry}
-                    trial = _Trial(cost + head_start, len(self._seen), cost, changes, entries, load)
+                    trial = _Trial(priority, len(self._seen), cost, changes, entries, load)
                     heapq.heappush(self._queue, trial)
 
 
@@ -112,16 +131,18 @@ class _Search:
             )
         kind = course.kind_of(place)
         lessons = self._failures[kind] + (kind in course.proven)
-        best, least = trials.nothing, math.log(mismatch.distance)
-        for trial in islice(trials, _TRIALS[min(lessons, len(_TRIALS) - 1)]):
+        budget = _TRIALS[min(lessons + len(self._failures) // _MANY_FAULTS, len(_TRIALS) - 1)]
+        best, least = trials.nothing, -_CLEARLY_BETTER * bool(lessons)
+        for trial in islice(trials, budget):
             tried = run(trial)
             if tried.passed_target:
                 self._overrides = {**self._overrides, **trial.changes}
                 return tried
             if found := tried.mismatch:
-                trials.extend(trial, found, found.distance if found.place == place else UNRELATED)
-                score = math.log(found.distance) + _WEIGHT_OF_COST * trial.cost
-                if score < least and found.place == place and not lessons:
+                trials.extend(trial, found)
+                doubt = _WEIGHT_OF_COST * max(found.distance, 0.5) * trial.cost
+                score = trials.wrongness(found) + doubt
+                if score < least and found.place == place:
                     best, least = trial, score
         self._failures[kind] += 1
         course.conceded.add(place)

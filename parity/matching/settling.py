@@ -34,11 +34,13 @@ def settle(
     survey: Survey,
     walk: Walk,
     forced: Mapping[Entry, Source],
+    skipped: dict[Entry, Source],
     twins: Mapping[Entry, str],
 ) -> Finding:
     sources = {entry: load.source for entry, load in walk.loader.loads.items()} | dict(forced)
-    unread = [entry for entry in ours if entry not in sources]
-    unsettled = Leftovers(ours, theirs, survey, sources).place(forced)
+    sources = skipped | sources
+    unread = [entry for entry in ours if entry not in walk.loader.loads and entry not in forced]
+    unsettled = Leftovers(ours, theirs, survey, sources).place()
     read = {name for source in sources.values() for name in source.names}
     spare = [entry for entry in theirs if entry.name not in read and entry.floating]
     head = _task_head(survey, walk, sources, forced)

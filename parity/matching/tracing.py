@@ -17,7 +17,7 @@ from parity.matching.closeness import Activation
 from parity.matching.fusion import Slices
 from parity.matching.names import Role, vector_role
 from parity.matching.shapes import squeezed
-from parity.matching.uses import Attention, Piece, Survey, Use, union
+from parity.matching.uses import Attention, Landmark, Piece, Survey, Use, union
 from parity.migration.operations import Part, Squeeze, Transpose
 from parity.migration.sources import Term
 from parity.records import Entry, Moments, Node, Shape
@@ -44,9 +44,10 @@ class _Flow:
     nearest: int = 0
     """The last matrices upstream and the vectors since, but not those behind a softmax."""
     origin: tuple[Use, Any, int] | None = None
-    """The matrix whose result it holds with no other mixed in, that result, and its channel axis."""
+    """The one matrix whose result it holds, that result, and its channel axis."""
     head: int = 0
     """For attention's scores, the size of a head."""
+    behind: int = 0
     weight: Entry | None = None
     """Set if it is made of this weight alone."""
     activation: Activation | None = None
@@ -101,6 +102,7 @@ class _Tracer:
             union(flow.nearest for flow in flows),
             flows[0].origin if len(flows) == 1 else None,
             max((flow.head for flow in flows), default=0),
+            union(flow.behind for flow in flows),
         )
         if any(flow.weight for flow in flows):
             self._use(name, tensors, flow, results[0])
@@ -111,7 +113,8 @@ class _Tracer:
             moved = len(tensors) == 1 and self._reference.rearranges(tensors[0], tensor)
             if tensor.is_floating_point() and tensor.numel() > 1 and flow.upstream and not moved:
                 moments = Moments.of(self._reference.to_numpy(tensor))
-                self._survey.moments[tensor.numel()].append((moments, flow.upstream))
+                landmark = Landmark(moments, flow.upstream, flow.behind)
+                self._survey.results[tensor.numel()].append(landmark)
             self._set(tensor, replace(flow))
 
     def finish(self, result: Any) -> Survey:
@@ -146,8 +149,10 @@ class _Tracer:
         for activation in inputs if convolves or name == "batch_norm" else ():
             activation.channels_last = False
         for given, _ in reversed(self._open):
-            inputs += [a for a in given if a.upstream == flow.upstream and a not in inputs]
-        made, uses = self._open[-1][1], []
+            if len(given) == 1 and given[0].upstream == flow.upstream and given[0] not in inputs:
+                inputs.append(given[0])
+        made = self._open[-1][1]
+        uses: list[Use] = []
         for tensor, entry in weights:
             role = self._role(name, entry, tensor.ndim > 1 and multiplies, uses)
             term, shape, oriented = self._term(name, entry, role, tensor, tensor is tensors[-1])
@@ -158,6 +163,7 @@ class _Tracer:
             uses.append(made[term])
         bits = union(use.bit for use in uses)
         matrices = [use for use in uses if use.role == "matrix"]
+        flow.behind |= flow.upstream * bool(matrices)
         flow.upstream |= bits
         if matrices:
             self._valued |= flow.nearest
@@ -193,7 +199,7 @@ class _Tracer:
     def _term(
         self, name: str, entry: Entry, role: Role | None, view: Any, is_last: bool
     ) -> tuple[Term, Shape, bool]:
-        """The rows that the operator got, turned so that outputs come first, and if that is sure."""
+        """The rows that the operator got, with outputs first, and whether that much is sure."""
         term, shape = Term(entry.name), entry.shape
         place = self._reference.place_in(view, self._reference.entries[entry])
         if not place or not shape or role not in ("matrix", "bias"):

@@ -69,6 +69,16 @@ class Piece:
     """Whether its rows are queries or keys."""
 
 
+@dataclass(frozen=True, eq=False)
+class Landmark:
+    """An operator's result, of which only enough is kept to know it again."""
+
+    moments: Moments
+    upstream: int
+    behind: int
+    """The uses upstream of its matrices. Their layout is right if this tensor is."""
+
+
 @dataclass
 class Survey:
     """One pass of the reference."""
@@ -78,10 +88,10 @@ class Survey:
     """The bias of each matrix."""
     outputs: list[tuple[Any, Activation]] = field(default_factory=list)
     """Each with its key."""
-    moments: dict[int, list[tuple[Moments, int]]] = field(default_factory=lambda: defaultdict(list))
-    """By size, the moments and the upstream uses of every operator's result."""
+    results: dict[int, list[Landmark]] = field(default_factory=lambda: defaultdict(list))
+    """Every operator's result, by size."""
 
-    def recognise(self, size: int, moments: Moments) -> int | None:
-        """The uses upstream of the tensor with these numbers, if the reference made one."""
-        found = (upstream for known, upstream in self.moments.get(size, ()) if moments.near(known))
+    def recognise(self, size: int, moments: Moments) -> Landmark | None:
+        """The tensor with these numbers, if the reference made one."""
+        found = (known for known in self.results.get(size, ()) if moments.near(known.moments))
         return next(found, None) if moments.rms else None

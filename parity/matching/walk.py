@@ -16,12 +16,13 @@ import numpy as np
 
 from parity.errors import ModelError
 from parity.frameworks.adapter import Arguments, Replay
-from parity.frameworks.stand_ins import stand_ins
+from parity.frameworks.stand_ins import operators, stand_ins
 from parity.matching.checks import Check
-from parity.matching.course import Course, Place, Progress
+from parity.matching.course import Course, Place
 from parity.matching.decisions import Decision, Overrides
 from parity.matching.loader import Load, Loader, Reader
 from parity.matching.roles import is_matrix
+from parity.matching.uses import Landmark
 from parity.records import Array, Entry, Node
 
 _PLAIN = (bool, int, float, str, slice, type(None))
@@ -43,6 +44,7 @@ class Mismatch:
     place: Place
     distance: float
     suspects: tuple[Decision, ...]
+    landmarks: frozenset[Landmark]
 
 
 class _Stop(BaseException):
@@ -71,10 +73,10 @@ class Walk:
         self._restart: Load | None = resume and self.loader.resume(resume[0].loader, resume[1])
         self._stack: list[_Frame] = []
         self._calls = Counter[Node]()
-        port = course.port
+        port, listening = course.port, operators(self._notice)
         with suppress(_Stop), np.errstate(all="ignore"):
             try:
-                with stand_ins(port, self._supply):
+                with stand_ins(port, self._supply), listening:
                     result = port.run(course.feed.for_model(port), self)
             except ModelError as error:
                 self.error = error
@@ -130,7 +132,7 @@ class Walk:
         frame = self._stack[-1] if self._stack else None
         stack = tuple(frame.index for frame in self._stack)
         distances = frame.check.distances if frame and frame.check else {}
-        return self.loader.supply(entry, Reader(stack, frame and frame.node, distances))
+        return self.loader.supply(entry, Reader(stack, frame.node if frame else None, distances))
 
     def _judge(self, place: Place, check: Check | None, is_decisive: bool) -> None:
         course, progress = self._course, self.loader.progress
@@ -138,21 +140,40 @@ class Walk:
             if place == self._target:
                 raise _Stop
             return
-        shown, taken = check.upstream, progress.taken
+        shown = check.upstream
+        tested = progress.tested | shown
         if check.is_exact:
             self._target = None if place == self._target else self._target
             if self.passed_target:
                 course.proven.add(course.kind_of(place))
-            still = tuple(d for d in progress.open if d.rivals & ~shown or not is_decisive)
-            taken = replace(taken, passed=taken.passed | shown)
-            self.loader.progress = Progress(taken, still, progress.tested | shown, progress.doubts)
+            self.loader.progress = replace(
+                progress,
+                taken=replace(progress.taken, passed=progress.taken.passed | shown),
+                open=tuple(d for d in progress.open if d.rivals & ~shown or not is_decisive),
+                tested=tested,
+            )
             return
         suspects = tuple(d for d in progress.open if d.rivals & shown or not d.uses)
         if place == self._target or (place not in course.conceded and (suspects or self._target)):
-            self.mismatch = Mismatch(place, check.distance, suspects)
+            self.mismatch = Mismatch(place, check.distance, suspects, progress.landmarks)
             raise _Stop
         course.conceded.add(place)
         done = tuple(d for d in suspects if not d.uses & ~shown and (check.fix or not place[0]))
-        still = tuple(decision for decision in progress.open if decision not in done)
-        doubts = (*progress.doubts, (place, done))
-        self.loader.progress = Progress(taken, still, progress.tested | shown, doubts)
+        self.loader.progress = replace(
+            progress,
+            open=tuple(decision for decision in progress.open if decision not in done),
+            tested=tested,
+            doubts=(*progress.doubts, (place, done)),
+        )
+
+    def _notice(self, result: Any) -> None:
+        """An operator's right result shows how far the choices are right, even inside a cell."""
+        if self._restart or not (landmark := self._course.checker.landmark(result)):
+            return
+        progress = self.loader.progress
+        self.loader.progress = replace(
+            progress,
+            open=tuple(d for d in progress.open if d.rivals & ~landmark.behind or not d.uses),
+            tested=progress.tested | landmark.upstream,
+            landmarks=progress.landmarks | {landmark},
+        )
