@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import parity
-from parity.conversion import ckpt_format, copying, safetensors_format
+from parity.conversion import applying, ckpt_format, copying, safetensors_format
 from parity.conversion.applying import made
 from parity.conversion.inverting import changed_fills, restored
 from parity.conversion.reading import open_checkpoint
@@ -46,6 +46,7 @@ def streamed(tensor):
 @pytest.mark.parametrize("rules", RULES.values(), ids=RULES)
 def test_a_streamed_rule_gives_what_the_plain_one_does_and_is_undone(rules, dtype, monkeypatch):
     monkeypatch.setattr(copying, "_SLAB", 40_000)
+    monkeypatch.setattr(applying, "_RUN", 70_000)
     given = {name: torch.randn(shape).to(dtype) for name, shape in SHAPES.items()}
     tensors = {name: wrap(tensor) for name, tensor in given.items()}
     sources = WeightMapping.of(rules).rules

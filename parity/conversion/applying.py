@@ -23,8 +23,8 @@ from parity.migration.operations import (
 from parity.migration.sources import Fill, Source, Term
 from parity.records import Array, Shape
 
-_RUNS = 12
-"""A fused weight is joined in this many pieces."""
+_RUN, _RUNS = 6_500_000, 12
+"""A fused weight is joined in pieces of so many elements, but in no more than so many pieces."""
 
 
 @dataclass(frozen=True)
@@ -141,11 +141,11 @@ class _Join:
 
     def pieces(self) -> Iterator[Array]:
         if self._is_turned:
-            yield from (self._some(slice(None), run).T for run in _runs(self._rest[0]))
+            yield from (self._some(slice(None), run).T for run in self._runs(self._rest[0]))
         elif self._source.steps:
             yield self.whole()
         else:
-            yield from map(self._some, _runs(self._groups))
+            yield from map(self._some, self._runs(self._groups))
 
     def _some(self, groups: slice, columns: slice = slice(None)) -> Array:
         """Some of the joined weight. If it is to be transposed, its memory already is."""
@@ -163,7 +163,7 @@ class _Join:
                 copy(blocks[place], room)
         return joined
 
-
-def _runs(length: int) -> list[slice]:
-    step = -(-length // _RUNS)
-    return [slice(start, start + step) for start in range(0, length, step)]
+    def _runs(self, length: int) -> list[slice]:
+        size = sum(block.size for block in self._blocks.values())
+        step = -(-length // min(_RUNS, 1 + size // _RUN))
+        return [slice(start, start + step) for start in range(0, length, step)]

@@ -20,7 +20,7 @@ from parity.records import Array, Shape
 _SLAB = 1 << 22
 """The fewest elements in a slab. A larger array is cut into `_SLABS`."""
 _SLABS = 8
-_TILE = (192, 512)
+_TILE = (256, 256)
 _PADDING = 16
 _STAYS_MAPPED = 48 << 20
 _WAITING = 24 << 20
