@@ -21,13 +21,13 @@ if TYPE_CHECKING:
         ModelError,
         ParityError,
         UsageError,
+        WeightWarning,
     )
     from parity.harness.converting import convert
     from parity.harness.port import Port, Text
     from parity.harness.routing import translate_config
     from parity.harness.weights import compare_weights
     from parity.judging.limits import Excuses, Limit
-    from parity.errors import WeightWarning
     from parity.migration.loading import load_weights
     from parity.migration.mapping import WeightMapping
     from parity.report.storage import load_results

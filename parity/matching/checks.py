@@ -76,9 +76,10 @@ class Checker:
             return Check(0, True, known.upstream)
         if not best or not closeness:
             return None
+        distances[best] *= 0.8  # the weight must suit the tensor that replaces a wrong one
         is_product = candidates[0][1].pieces[0].use.role == "matrix"
         view = closeness.view or (best.unscrambling(array) if is_product else None)
-        fix = view and (key, best, view)
+        fix = (key, best, view) if view else None
         return Check(closeness.distance, not distances[best], best.upstream, distances, fix)
 
     def landmark(self, result: Any) -> Landmark | None:
@@ -86,7 +87,7 @@ class Checker:
         tensor = result[0] if isinstance(result, tuple | list) and result else result
         if not isinstance(tensor, self._port.tensor_type):
             return None
-        size = math.prod(tensor.shape)  # type: ignore[attr-defined]
+        size = math.prod(tensor.shape)
         if size not in self._survey.results or "float" not in self._port.dtype_of(tensor):
             return None
         return self._survey.recognise(size, Moments.of(self._port.to_numpy(tensor)))

@@ -38,8 +38,11 @@ def skipped_layers(
     their_kinds = across_layers(entry.name for entry in theirs)
     layers, shapes = _by_kind(theirs, their_kinds), {entry.name: entry.shape for entry in theirs}
     found: dict[Entry, Source] = {}
+    run = {entry.owners[0] for entry in sources if not entry.owners[0].children}
     for entries in _by_kind(ours, across_layers(entry.name for entry in ours)).values():
         known = [sources[entry] for entry in entries if entry in sources]
+        if any(entry.owners[0] in run for entry in entries if entry not in sources):
+            continue  # the cell's other weights tell where these belong
         models = {source.renamed(their_kinds.__getitem__) for source in known}
         if len(known) == len(entries) or len(models) != 1 or not (model := models.pop()).names:
             continue
@@ -79,15 +82,17 @@ class Leftovers:
 
     def place(self) -> dict[Entry, list[Source]]:
         """Settle what can be settled. The result has the candidates for the rest."""
+        for entry in list(self._left):
+            if bias := self._bias_of_cell(entry):
+                self._give(entry, bias)
         self._extend_rules()
         unsettled: dict[Entry, list[Source]] = {}
         waiting = None
         while waiting != len(self._left):
             waiting, unsettled = len(self._left), {}
             for entry in list(self._left):
-                bias = self._bias_of_cell(entry)
-                candidates = [bias] if bias else self._candidates(entry)
-                if bias or (len(candidates) == 1 and not self._is_contested(entry, candidates[0])):
+                candidates = self._candidates(entry)
+                if len(candidates) == 1 and not self._is_contested(entry, candidates[0]):
                     self._give(entry, candidates[0])
                 else:
                     unsettled[entry] = candidates

@@ -71,7 +71,9 @@ class Loader:
             elif entry in course.forced:
                 free += [(0.0, b) for b in course.ranking.next_uses(course.forced[entry], taken)]
             else:
-                free += course.ranking.bundles(entry, taken)
+                found = course.ranking.bundles(entry, taken)
+                # A pass more often goes on along a branch than begins another.
+                free += [(cost + 0.7 * (not b.upstream & taken.last), b) for cost, b in found]
         return free, again
 
     def take(self, bundles: list[Bundle], is_reached: bool) -> None:
@@ -125,7 +127,7 @@ class Loader:
         chosen = decide((entry, "source"), [(general, "source")], options, 0)
         if isinstance(chosen, Bundle):
             return arrange(entry, general, chosen, clues.is_standard, decide), [chosen]
-        return chosen, []
+        return chosen, self._course.ranking.next_uses(chosen, self.progress.taken)
 
     def _clues(self, entry: Entry, reader: Reader) -> Clues:
         cell, clues = reader.node, Clues()

@@ -16,7 +16,7 @@ from parity.matching.closeness import Activation
 from parity.matching.decisions import Option
 from parity.matching.names import Role, across_layers, unlikeness, vector_role
 from parity.matching.roles import is_matrix, is_wide, role_of
-from parity.matching.shapes import fits
+from parity.matching.shapes import fits, squeezed
 from parity.matching.uses import Piece, Survey, Use, union
 from parity.migration.operations import Part
 from parity.migration.sources import KEEP, Fill, Source, Term
@@ -56,11 +56,13 @@ class Taken:
     uses: int = 0
     passed: int = 0
     """Upstream of where the port is. What is here and not taken, it has left out."""
+    last: int = 0
     due: tuple[Due, ...] = ()
 
     def including(self, bundle: Bundle, is_reached: bool) -> Taken:
         passed = self.passed | bundle.upstream * is_reached
-        return Taken(self.pieces | bundle.bits, self.uses | bundle.uses, passed, self.due)
+        pieces, uses = self.pieces | bundle.bits, self.uses | bundle.uses
+        return Taken(pieces, uses, passed, bundle.uses, self.due)
 
 
 @dataclass(frozen=True)
@@ -114,7 +116,7 @@ class Ranking:
             cost += 0.4 * min((bundle.upstream & vectors).bit_count(), 3)
             if bundle.uses & left_out:
                 cost += 1.5
-            elif not bundle.pieces[0].use.follows:
+            elif not (bundle.pieces[0].use.follows or bundle.upstream & matrices):
                 rank += 1
             found.append((cost, bundle))
         return sorted(found, key=lambda candidate: candidate[0])[:_MOST_BUNDLES]
@@ -154,13 +156,15 @@ class Ranking:
         self, entry: Entry, taken: Taken, clues: Clues, read: Collection[str]
     ) -> Iterator[Option]:
         is_bare = entry.owners[0].weighted_below and not clues.is_standard
+        has_norms = is_bare and any(map(_is_norm, entry.owners[0].walk()))
         seen = set()
         for order, bundle in self.bundles(entry, taken):
             use = bundle.pieces[0].use
             is_repeat = use.entry.name in read and not bundle.uses & taken.uses
             if use.entry.floating != entry.floating or (use.follows and use.entry.name in read):
                 continue
-            cost = 0.4 * order + 0.7 * use.entry.owners[0].builtin if is_bare else order
+            is_norm = "norm" in use.entry.owners[0].kind.__name__.lower()
+            cost = 0.4 * order + 2.5 * (is_norm and has_norms) if is_bare else order
             cost += 1.5 * is_repeat + _type_cost(entry, bundle, clues) + _input_cost(use, clues)
             if use.role == "bias" and not role_of(entry):  # a norm's gain usually comes first
                 cost += bool(self._gains[use.entry.owners[0]] & ~taken.uses)
@@ -191,6 +195,11 @@ class Ranking:
                 cost += 0.7 * (clues.hint == "gain")
                 habit = source.renamed(self._general.__getitem__)
                 yield Option(cost + unlike, source, str(source), habit, due.uses, unlike)
+
+
+def _is_norm(cell: Node) -> bool:
+    shapes = [squeezed(weight.shape) for weight in cell.weights]
+    return bool(shapes) and not cell.weighted_below and all(len(shape) == 1 for shape in shapes)
 
 
 def _type_cost(entry: Entry, bundle: Bundle, clues: Clues) -> float:

@@ -8,7 +8,6 @@ from bisect import bisect_left
 from collections import Counter
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
-from itertools import islice
 
 from parity.matching.closeness import UNRELATED
 from parity.matching.course import Course
@@ -17,8 +16,8 @@ from parity.matching.uses import union
 from parity.matching.walk import Mismatch, Walk
 from parity.records import Entry
 
-_TRIALS = (400, 40, 4)
-"""For the first, second and later layers in which no choice makes one kind of tensor right."""
+_PATIENCE = (150, 30, 4)
+"""Trials without a gain: in the first, second and later layers where one kind of place is wrong."""
 _MANY_FAULTS = 6
 _CLEARLY_BETTER = 0.5
 """What it takes to go against an earlier layer without being exact."""
@@ -122,18 +121,25 @@ class _Search:
         def run(trial: _Trial, is_trial: bool = True) -> Walk:
             resume = (walk, trial.load) if self._resumes else None
             overrides = {**self._overrides, **trial.changes}
-            return Walk(course, overrides, resume, place if is_trial else None)
+            tried = Walk(course, overrides, resume, place if is_trial else None)
+            if resume and tried.error:  # it may have missed what a replayed call would have done
+                self._resumes = False
+                return run(trial, is_trial)
+            return tried
 
         if self._resumes:  # unless some cell leaves more behind than its result
             again = run(trials.nothing).mismatch
-            self._resumes = bool(
+            self._resumes &= bool(
                 again and math.isclose(again.distance, mismatch.distance, rel_tol=1e-3)
             )
         kind = course.kind_of(place)
         lessons = self._failures[kind] + (kind in course.proven)
-        budget = _TRIALS[min(lessons + len(self._failures) // _MANY_FAULTS, len(_TRIALS) - 1)]
+        patience = _PATIENCE[min(lessons + len(self._failures) // _MANY_FAULTS, 2)]
         best, least = trials.nothing, -_CLEARLY_BETTER * bool(lessons)
-        for trial in islice(trials, budget):
+        end = patience
+        for count, trial in enumerate(trials):
+            if count >= end:
+                break
             tried = run(trial)
             if tried.passed_target:
                 self._overrides = {**self._overrides, **trial.changes}
@@ -143,6 +149,7 @@ class _Search:
                 doubt = _WEIGHT_OF_COST * max(found.distance, 0.5) * trial.cost
                 score = trials.wrongness(found) + doubt
                 if score < least and found.place == place:
+                    end = count + patience if score < least - _WEIGHT_OF_LANDMARK else end
                     best, least = trial, score
         self._failures[kind] += 1
         course.conceded.add(place)

@@ -146,8 +146,8 @@ def _nothing_fits(entry: Entry, spare: list[Entry]) -> str:
 def _message(lines: list[str], walk: Walk) -> str:
     shown = lines[:8] + [f"and {len(lines) - 8} more"] * (len(lines) > 8)
     advice = (
-        "Check the port's sizes against the config. Where there are several candidates, give inputs "
-        "that reach the weight, with sequences of several tokens, or force one with "
+        "Check the port's sizes against the config. Where there are several candidates, give "
+        "inputs that reach the weight, with sequences of several tokens, or force one with "
         'rules={"port name": "reference name"}. The rule "keep()" leaves a weight unloaded.'
     )
     head = f"{len(lines)} of the port's weights cannot be settled, so none was loaded:"

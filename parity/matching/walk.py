@@ -34,7 +34,8 @@ class _Frame:
     index: int
     check: Check | None = None
     is_pure: bool = False
-    """Its arguments hold nothing that it could change, so its result is all that it does."""
+    """Its result is all that it does: it sets no attribute, and could change no argument."""
+    attributes: tuple[Any, ...] = ()
     end: int = 0
     result: Any = None
 
@@ -103,6 +104,7 @@ class Walk:
         self._stack.append(frame)
         self._calls[node] += 1
         frame.is_pure = all(map(self._is_inert, arguments.values()))
+        frame.attributes = self._attributes(node)
         if not self._restart and self._course.held[node] and not node.weighted_below:
             free, again = self.loader.candidates(node)
             candidates = free + [(0.0, bundle) for bundle in again]
@@ -116,10 +118,17 @@ class Walk:
     def leave(self, node: Node, result: Any) -> Any:
         frame = self._stack.pop()
         frame.end, frame.result = len(self._frames), result
+        before, frame.attributes = frame.attributes, ()
+        if list(map(id, before)) != list(map(id, self._attributes(node))):
+            for impure in (*self._stack, frame):
+                impure.is_pure = False
         return result
 
     def abandon(self) -> None:
         self._stack.pop()
+
+    def _attributes(self, node: Node) -> tuple[Any, ...]:
+        return () if node.builtin else tuple(vars(self._course.port.parts[node]).values())
 
     def _is_inert(self, argument: Any) -> bool:
         if isinstance(argument, tuple):
@@ -174,6 +183,6 @@ class Walk:
         self.loader.progress = replace(
             progress,
             open=tuple(d for d in progress.open if d.rivals & ~landmark.behind or not d.uses),
-            tested=progress.tested | landmark.upstream,
+            tested=progress.tested | landmark.behind,
             landmarks=progress.landmarks | {landmark},
         )
