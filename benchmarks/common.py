@@ -41,11 +41,11 @@ class Pair:
         reference, port, inputs = Case(declared, pretrained).build()
         return cls(reference.eval(), port, inputs, declared.limits)
 
-    def bare(self):
+    def bare(self, port_passes=2):
         """The floor: one pass of the reference and two of the port."""
         with torch.no_grad():
             self.reference(**{name: torch.tensor(x) for name, x in self.inputs.items()})
-        for _ in range(2):
+        for _ in range(port_passes):
             result = self.port(**{name: ms.Tensor(x) for name, x in self.inputs.items()})
             (result[-1] if isinstance(result, tuple) else result).asnumpy()
 

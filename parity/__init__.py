@@ -28,12 +28,12 @@ if TYPE_CHECKING:
     from parity.harness.routing import translate_config
     from parity.harness.weights import compare_weights
     from parity.judging.limits import Excuses, Limit
-    from parity.migration.loading import load_weights
+    from parity.loading import load_weights
     from parity.migration.mapping import WeightMapping
     from parity.report.storage import load_results
     from parity.result import Culprit, Layer, Measurement, Result
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "CheckpointError",
@@ -67,30 +67,32 @@ __all__ = [
     "use_device",
 ]
 
-_HOMES = (
-    "errors",
-    "result",
-    "judging.limits",
-    "harness.port",
-    "configs.shrinking",
-    "configs.findings",
-    "harness.routing",
-    "report.storage",
-    "migration.mapping",
-    "harness.converting",
-    "harness.weights",
-    "comparison",
-    "migration.loading",
-)
+_HOMES = {
+    "comparison": "assert_parity compare use_device",
+    "configs.findings": "TranslatedConfig",
+    "configs.reading": "read_config",
+    "configs.shrinking": "shrink",
+    "conversion.differences": "WeightDifferences",
+    "conversion.writing": "Conversion",
+    "harness.converting": "convert",
+    "harness.port": "Port Text",
+    "harness.routing": "translate_config",
+    "harness.weights": "compare_weights",
+    "judging.limits": "Excuses Limit",
+    "loading": "load_weights",
+    "migration.mapping": "WeightMapping",
+    "report.storage": "load_results",
+    "result": "Culprit Layer Measurement Result",
+}
+"""The module of each name that is not in ``errors``."""
 
 
 def __getattr__(name: str) -> Any:
-    for home in _HOMES if name in __all__ else ():
-        module = import_module(f"parity.{home}")
-        if hasattr(module, name):
-            globals()[name] = getattr(module, name)
-            return globals()[name]
-    raise AttributeError(f"module 'parity' has no attribute {name!r}")
+    if name not in __all__:
+        raise AttributeError(f"module 'parity' has no attribute {name!r}")
+    home = next((home for home, names in _HOMES.items() if name in names.split()), "errors")
+    globals()[name] = getattr(import_module(f"parity.{home}"), name)
+    return globals()[name]
 
 
 def __dir__() -> list[str]:

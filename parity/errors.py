@@ -40,12 +40,6 @@ class WeightWarning(UserWarning):
     """The port was loaded, but one side has weights that the other lacks or names otherwise."""
 
 
-def listed(names: Iterable[str], most: int = 4, separator: str = ", ") -> str:
-    """The first few names, and how many more there are."""
-    names = list(names)
-    return separator.join(names[:most]) + f" and {len(names) - most} more" * (len(names) > most)
-
-
 def suggest(name: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known names, or nothing."""
     near = get_close_matches(name, list(known), n=3)

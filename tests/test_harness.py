@@ -14,6 +14,7 @@ from mindspore import nn
 import parity
 from parity.cli import main
 from parity.harness.cases import Case, Settings
+from parity.harness.mappings import mapping_for
 from parity_models import bert, gpt2
 from tests.zoo import culprits
 
@@ -69,25 +70,30 @@ def test_pretrained_checkpoints_pass_and_one_wrong_gelu_is_the_only_culprit(port
     assert culprits(result) == ["blocks.5.feed_forward.act"]
 
 
+def by_hand(state):
+    """A weights function for the BERT port."""
+    cell = Case(bert.PORT).build_port()
+    sources = mapping_for(bert.PORT, bert.PORT.config).for_port(dict(cell.parameters_and_names()))
+    return {name: source.make(state.__getitem__) for name, source in sources.items()}
+
+
 @pytest.mark.parametrize(
     ("change", "error", "words"),
     [
         ({"weights": dict}, parity.CheckpointError, "is not a parameter of the port"),
         (
-            {
-                "weights": lambda state: {
-                    k: v for k, v in bert.weights(state).items() if "beta" not in k
-                }
-            },
+            {"weights": lambda state: {k: v for k, v in by_hand(state).items() if "beta" not in k}},
             parity.CheckpointError,
             "embeddings.norm.beta gets no value",
         ),
         (
-            {"weights": lambda state: {k: v.T for k, v in bert.weights(state).items()}},
+            {"weights": lambda state: {k: v.T for k, v in by_hand(state).items()}},
             parity.CheckpointError,
             r"has shape \(500, 128\) and its value has \(128, 500\)",
         ),
         ({"weights": lambda state: state["nothing"]}, parity.ModelError, "weights function raised"),
+        ({"weights": 3}, parity.UsageError, "Leave it out to have the mapping found"),
+        ({"weights": {"pooler.dense.bias": "pooler.bias"}}, parity.CheckpointError, "Did you mean"),
         ({"weights": lambda state: None}, parity.UsageError, "returned None"),
         ({"port": lambda config: 1 / 0}, parity.ModelError, r"came from .*test_harness.py:\d"),
         ({"port": lambda config: None}, parity.UsageError, "must be an instance of mindspore"),

@@ -10,10 +10,10 @@ from parity.conversion.models import Models
 from parity.conversion.names import find_keys, holes
 from parity.conversion.reading import Checkpoint
 from parity.conversion.tensors import Tensor, main_dtype
-from parity.conversion.wording import some
 from parity.errors import CheckpointError
 from parity.migration.mapping import WeightMapping
 from parity.migration.sources import Source
+from parity.wording import some
 
 
 @dataclass(frozen=True)

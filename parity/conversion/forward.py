@@ -10,9 +10,9 @@ from parity.conversion.names import find_keys, has_every_layer, holes
 from parity.conversion.origin import Origin, spares_among
 from parity.conversion.reading import Checkpoint
 from parity.conversion.tensors import Tensor, main_dtype
-from parity.conversion.wording import some
 from parity.errors import CheckpointError
 from parity.migration.sources import KEEP
+from parity.wording import some
 
 
 @dataclass(frozen=True)

@@ -9,11 +9,11 @@ from typing import Any
 
 from parity.conversion.names import find_keys, numbers_named
 from parity.conversion.tensors import Inventory, Tensor, Tensors, same_bits
-from parity.conversion.wording import some
 from parity.errors import CheckpointError
 from parity.migration.mapping import WeightMapping
 from parity.migration.sources import Source, Term
 from parity.migration.templates import template
+from parity.wording import some
 
 _HEADS = re.compile(r"head|groups?(_num)?$")
 

@@ -12,8 +12,8 @@ from pathlib import Path
 from parity.conversion import ckpt_format, origin, safetensors_format
 from parity.conversion.origin import Origin
 from parity.conversion.tensors import Tensors
-from parity.conversion.wording import some
 from parity.errors import CheckpointError, summarise
+from parity.wording import some
 
 Place = str | PathLike[str]
 

@@ -13,9 +13,9 @@ from parity.conversion.models import Models
 from parity.conversion.reading import Checkpoint
 from parity.conversion.targets import Target
 from parity.conversion.tensors import Tensors, main_dtype
-from parity.conversion.wording import size
 from parity.migration.mapping import WeightMapping
 from parity.records import Array
+from parity.wording import size
 
 Progress = Callable[[str], None]
 

@@ -16,9 +16,9 @@ from parity.configs.reading import CONFIG_FILE, Fields, config_of, is_config, re
 from parity.conversion.models import Models
 from parity.conversion.origin import Origin
 from parity.conversion.reading import Place, is_on_hub
-from parity.conversion.wording import some
 from parity.errors import CheckpointError, UsageError
 from parity.migration.mapping import Rules, WeightMapping
+from parity.wording import some
 
 if TYPE_CHECKING:
     from parity.harness.port import Port
@@ -87,7 +87,7 @@ class Counterparts:
         )
         from parity.harness import routing
         from parity.harness.cases import Case
-        from parity.harness.loading import mapping_for
+        from parity.harness.mappings import mapping_for
 
         declared = sized = self._declared(source, fields)
         notes = []

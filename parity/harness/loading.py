@@ -1,17 +1,14 @@
-"""Give a declared port its reference's weights, or find how it would get them."""
+"""Give a declared port its reference's weights."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from contextlib import suppress
-from dataclasses import replace
 from typing import Any
 
 from parity.capture.inputs import Inputs
-from parity.configs.reading import is_config
-from parity.errors import ParityError, UsageError
+from parity.errors import UsageError
 from parity.harness.port import Port
-from parity.migration.loading import Transfer
+from parity.loading import Transfer
 from parity.migration.mapping import WeightMapping
 
 
@@ -24,7 +21,7 @@ def load_declared(
     if declared.weights is None:
         return None
     if not callable(declared.weights):
-        transfer = _transfer(declared, reference, port, inputs)
+        transfer = transfer_for(declared, reference, port, inputs)
         transfer.load()
         return transfer.mapping
     state = declared.weights(torch_side.TorchAdapter(reference).state())
@@ -37,26 +34,6 @@ def load_declared(
     return None
 
 
-def mapping_for(declared: Port, config: Any) -> WeightMapping:
-    """The mapping at this config. It is sought on a small model, and checked on the real shapes."""
-    from parity.configs.shrinking import shrink
-    from parity.harness.cases import Case
-
-    def find(config: Any) -> WeightMapping:
-        return _transfer(declared, *Case(replace(declared, config=config)).build_unloaded()).mapping
-
-    if is_config(config):
-        with suppress(ParityError):  # the real size then gives the error, or a mapping after all
-            small, real = (
-                find(shrink(config, keep_heads=True)),
-                Case(replace(declared, config=config)),
-            )
-            checked = Transfer(real.build_reference(), real.build_port(), None, small).mapping
-            if all(name in small.unused or small.expects_unused(name) for name in checked.unused):
-                return replace(checked, notes=small.notes)
-    return find(config)
-
-
-def _transfer(declared: Port, reference: Any, port: Any, inputs: Inputs) -> Transfer:
+def transfer_for(declared: Port, reference: Any, port: Any, inputs: Inputs) -> Transfer:
     rules = None if callable(declared.weights) else declared.weights
     return Transfer(reference, port, inputs, rules, keep_names=True)

@@ -11,13 +11,13 @@ from parity.conversion.models import Models, Reference
 from parity.conversion.reading import PORT_SUFFIXES, WEIGHTS_FILE, open_checkpoint
 from parity.conversion.targets import Target
 from parity.conversion.tensors import DTYPES, Tensors, same_bits
-from parity.conversion.wording import some
 from parity.conversion.writing import write
 from parity.frameworks import mindspore_weights, torch_weights, transformers_weights
 from parity.harness.cases import Case
 from parity.harness.counterparts import plain_fields
 from parity.harness.weights import compare_weights
 from parity.migration.mapping import WeightMapping
+from parity.wording import some
 
 
 def faults(case: Case, mapping: WeightMapping, folder: Path) -> Iterator[str]:

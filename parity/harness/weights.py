@@ -12,11 +12,11 @@ from parity.conversion.differences import WeightDifferences, differences, listed
 from parity.conversion.forward import Forward
 from parity.conversion.reading import Place, open_checkpoint
 from parity.conversion.tensors import FLOATS, main_dtype, parse_dtype
-from parity.conversion.wording import some
 from parity.errors import ParityError, UsageError
 from parity.harness.counterparts import Counterparts
 from parity.migration.mapping import Rules, WeightMapping
 from parity.migration.sources import KEEP, Source, Term
+from parity.wording import some
 
 if TYPE_CHECKING:
     from parity.harness.cases import Case
@@ -154,6 +154,6 @@ class Weights:
 
 
 def _search(reference: Any, port: Any, inputs: Any) -> WeightMapping:
-    from parity.migration.loading import Transfer
+    from parity.loading import Transfer
 
     return Transfer(reference, port, inputs, None, keep_names=True).mapping

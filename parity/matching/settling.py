@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 
-from parity.errors import CheckpointError, listed
+from parity.errors import CheckpointError
 from parity.matching.decisions import Decision
 from parity.matching.exchanges import undo_exchanges
 from parity.matching.leftovers import CLEARLY_NEARER, Leftovers
@@ -16,7 +16,9 @@ from parity.matching.uses import Survey
 from parity.matching.walk import Walk
 from parity.migration.sources import KEEP, Source
 from parity.records import Entry
+from parity.wording import some
 
+_MOST_SHOWN = 8
 _HEAD = re.compile(r"head|classifier|score|logits|pooler|outputs|prediction|(^|\.)(cls|fc)\.")
 
 
@@ -64,7 +66,7 @@ def settle(
     if mended := undo_exchanges(sources, theirs, forced):
         sources |= mended
         notes.append(
-            f"The port's code exchanges the projections in {listed(e.name for e in mended)}, "
+            f"The port's code exchanges the projections in {some(e.name for e in mended)}, "
             "unlike its other layers. They were loaded as the others were."
         )
     if doubts := walk.loader.progress.doubts:
@@ -72,16 +74,16 @@ def settle(
         place = f"the input of {cell.path}" if cell else "its outputs"
         notes.append(f"The port differs from the reference, first at {place}.")
     if guessed := dict.fromkeys(d.entry.name for _, decisions in doubts for d in decisions):
-        notes.append(f"No candidate was exact for {listed(guessed)}; the closest was taken.")
+        notes.append(f"No candidate was exact for {some(guessed)}; the closest was taken.")
     if named := [entry.name for entry in unread if sources[entry].names]:
-        notes.append(f"The port never read {listed(named)}; shapes and names placed them.")
+        notes.append(f"The port never read {some(named)}; shapes and names placed them.")
     crossed = [
         f"{entry.name} takes {source.names[0]}"
         for entry, source in sources.items()
         if len(source.names) == 1 and entry not in forced and _contradicts(entry, source, twins)
     ]
     surprises = [
-        f"The port's code uses some weights against their names: {listed(crossed)}. They were "
+        f"The port's code uses some weights against their names: {some(crossed)}. They were "
         "loaded as the code needs them. If it has exchanged them by mistake, correct it."
     ]
     return Finding({entry: sources[entry] for entry in ours}, notes, surprises * bool(crossed))
@@ -130,7 +132,9 @@ def _contradicts(entry: Entry, source: Source, twins: Mapping[Entry, str]) -> bo
 
 
 def _either(entry: Entry, candidates: Iterable[str]) -> str:
-    return f"{entry.name} {entry.shape} could be: {listed(candidates, 6, '; ')}"
+    first = list(candidates)
+    first[_MOST_SHOWN:] = [f"{len(first) - _MOST_SHOWN} more"] * (len(first) > _MOST_SHOWN)
+    return f"{entry.name} {entry.shape} could be: {'; '.join(first)}"
 
 
 def _nothing_fits(entry: Entry, spare: list[Entry]) -> str:
@@ -144,7 +148,7 @@ def _nothing_fits(entry: Entry, spare: list[Entry]) -> str:
 
 
 def _message(lines: list[str], walk: Walk) -> str:
-    shown = lines[:8] + [f"and {len(lines) - 8} more"] * (len(lines) > 8)
+    shown = lines[:_MOST_SHOWN] + ["and more"] * (len(lines) > _MOST_SHOWN)
     advice = (
         "Check the port's sizes against the config. Where there are several candidates, give "
         "inputs that reach the weight, with sequences of several tokens, or force one with "

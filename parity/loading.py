@@ -10,12 +10,13 @@ import numpy as np
 
 from parity.capture.inputs import Feed, Inputs
 from parity.comparison import collector_paused, require_models
-from parity.errors import CheckpointError, UsageError, WeightWarning, listed, suggest
+from parity.errors import CheckpointError, UsageError, WeightWarning, suggest
 from parity.matching.settling import Finding
 from parity.migration.mapping import Rules, WeightMapping
 from parity.migration.sources import KEEP, Source
 from parity.migration.templates import template
 from parity.records import Array, Entry
+from parity.wording import some
 
 if TYPE_CHECKING:
     from parity.frameworks.mindspore_side import MindSporeAdapter
@@ -72,7 +73,7 @@ class Transfer:
         unruled = [entry.name for entry in ours.entries if entry not in forced]
         if inputs is None and any(e.trainable for e in ours.entries if e not in forced):
             raise UsageError(
-                f"No rule covers {listed(unruled)}. Give load_weights inputs that both models "
+                f"No rule covers {some(unruled)}. Give load_weights inputs that both models "
                 "take, so that it can find the rest by running them."
             )
         if inputs is None or not unruled:
@@ -101,7 +102,7 @@ class Transfer:
             "The port has no place for {}.": [n for n in unused if not given.expects_unused(n)],
         }
         self.surprises = found.surprises + [
-            f"{text.format(listed(names))} If that is intended, excuse them in compare()."
+            f"{text.format(some(names))} If that is intended, excuse them in compare()."
             for text, names in news.items()
             if names
         ]

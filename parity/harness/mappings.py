@@ -1,0 +1,32 @@
+"""Find a declared port's weight mapping for a config of any size, without its weights."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from parity.configs.reading import is_config
+from parity.configs.shrinking import shrink
+from parity.errors import ParityError
+from parity.harness.cases import Case
+from parity.harness.loading import transfer_for
+from parity.harness.port import Port
+from parity.loading import Transfer
+from parity.migration.mapping import WeightMapping
+
+
+def mapping_for(declared: Port, config: Any) -> WeightMapping:
+    """It is sought on a small model with the same heads, and checked on the real shapes."""
+    real = Case(replace(declared, config=config))
+    if is_config(config):
+        with suppress(ParityError):  # the real size then gives the error, or a mapping after all
+            small = _find(Case(replace(declared, config=shrink(config, keep_heads=True))))
+            checked = Transfer(real.build_reference(), real.build_port(), None, small).mapping
+            if all(name in small.unused or small.expects_unused(name) for name in checked.unused):
+                return replace(checked, notes=small.notes)
+    return _find(real)
+
+
+def _find(case: Case) -> WeightMapping:
+    return transfer_for(case.port, *case.build_unloaded()).mapping
