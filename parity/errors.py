@@ -37,7 +37,7 @@ class ModelError(ParityError):
 
 
 class WeightWarning(UserWarning):
-    """The port was loaded, but one side has weights that the other lacks or names otherwise."""
+    """The port was loaded, but the two sides do not hold the same weights or do the same."""
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

@@ -16,7 +16,7 @@ from parity.migration.mapping import Rules, WeightMapping
 from parity.migration.sources import KEEP, Source
 from parity.migration.templates import template
 from parity.records import Array, Entry
-from parity.wording import some
+from parity.wording import sentences, some
 
 if TYPE_CHECKING:
     from parity.frameworks.mindspore_side import MindSporeAdapter
@@ -101,11 +101,8 @@ class Transfer:
             "The reference has nothing for {}, which were set to 0 or 1 to have no effect.": filled,
             "The port has no place for {}.": [n for n in unused if not given.expects_unused(n)],
         }
-        self.surprises = found.surprises + [
-            f"{text.format(some(names))} If that is intended, excuse them in compare()."
-            for text, names in news.items()
-            if names
-        ]
+        advice = "If that is intended, excuse them in compare()."
+        self.surprises = found.surprises + [f"{text} {advice}" for text in sentences(news)]
 
     def load(self) -> None:
         theirs = self._theirs

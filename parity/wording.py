@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Mapping
 
 from parity.records import pattern_of
 
@@ -21,6 +21,11 @@ def some(names: Iterable[str], most: int = 6) -> str:
     if rest := sum(map(len, groups[most:])):
         entries.append(f"and {rest} more")
     return ", ".join(entries)
+
+
+def sentences(groups: Mapping[str, Collection[str]]) -> list[str]:
+    """Each text that has names, with them in place of its ``{}``."""
+    return [text.format(some(names)) for text, names in groups.items() if names]
 
 
 def size(count: int) -> str:

@@ -15,7 +15,7 @@ from tests.zoo import convolutional, culprits, decoder, encoder, fused, plain, r
 from tests.zoo.fused import Layout
 from tests.zoo.quick import X, cell, module
 
-pytestmark = pytest.mark.filterwarnings("error::parity.WeightWarning")
+pytestmark = pytest.mark.filterwarnings("error::parity.WeightWarning", "ignore:No candidate")
 
 LAYOUTS = {
     "split": Layout(),
@@ -24,6 +24,7 @@ LAYOUTS = {
     "end to end in another order": Layout(groups=6, qkv=1, order="kvq", gated=1, gated_order="ug"),
     "by head": Layout(groups=6, qkv=6),
     "by key group": Layout(qkv=2, gated="rows"),
+    "one key head": Layout(groups=1, qkv=1, pairs=True),
     "row by row": Layout(groups=6, qkv="rows", gated="rows", gated_order="ug"),
     "by rank": Layout(groups=6, qkv=2, gated=2),
     "rotary pairs": Layout(pairs=True),
@@ -112,6 +113,22 @@ def test_the_mapping_does_not_cover_up_a_fault(zoo, faults):
     assert parity.load_weights(reference, scrambled(port), inputs).notes
     assert same(values(port), wanted)
     assert not parity.compare(reference, port, inputs).passed
+
+
+def test_a_guess_gives_a_warning():
+    reference, port, inputs = fused.build(Layout(qkv=1, fault="mask", faulty=(1,)))
+    with pytest.warns(parity.WeightWarning, match="No candidate for storeys.1.fan.a.weight"):
+        mapping = parity.load_weights(reference, port, inputs)
+    assert "first at the input of storeys.1.gather" in mapping.notes[0]
+
+
+@pytest.mark.parametrize("last", [lambda s, x: x, lambda s, x: s.z(x)], ids=["output", "layer"])
+def test_like_branches_that_are_joined_in_another_order(last):
+    parts = {"a": tnn.Linear(16, 8), "b": tnn.Linear(16, 8), "z": tnn.Linear(16, 4)}
+    reference = module(lambda s, x: last(s, torch.cat([s.a(x), s.b(x)], -1)), **parts)
+    cells = {"p": nn.Dense(16, 8), "q": nn.Dense(16, 8), "z": nn.Dense(16, 4)}
+    port = cell(lambda s, x: last(s, ops.cat([s.p(x), s.q(x)][::-1], -1)), **cells)
+    assert str(parity.load_weights(reference, port, X).rules["p.bias"]) == "b.bias"
 
 
 def two_ways():

@@ -71,15 +71,14 @@ class Checker:
         best = min(found, key=lambda a: distances[a] and distances[a] + costs[a], default=None)
         closeness = best and found[best]
         # The user's cell may do more than its counterpart, and so rightly begin at another tensor.
-        is_telling = best and closeness and (node.builtin or not distances[best])
+        is_telling = best and closeness and (node.builtin or moments.near(best.moments))
+        is_telling = is_telling or (best and not distances[best])
         if not is_telling and (known := self._survey.recognise(array.size, moments)):
             return Check(0, True, known.upstream)
         if not best or not closeness:
             return None
         distances[best] *= 0.8  # the weight must suit the tensor that replaces a wrong one
-        is_product = candidates[0][1].pieces[0].use.role == "matrix"
-        view = closeness.view or (best.unscrambling(array) if is_product else None)
-        fix = (key, best, view) if view else None
+        fix = (key, best, closeness.view) if closeness.view else None
         return Check(closeness.distance, not distances[best], best.upstream, distances, fix)
 
     def landmark(self, result: Any) -> Landmark | None:
@@ -115,7 +114,10 @@ class Checker:
         """It may also be a tensor from within the reference, whose head the port lacks."""
         moments = Moments.of(array)
         known = self._survey.recognise(array.size, moments)
-        if known and not any(p.upstream & ~known.upstream & taken.uses for p in partners):
+        if known and not any(
+            moments.near(partner.moments) or partner.upstream & ~known.upstream & taken.uses
+            for partner in partners
+        ):
             return Check(0, True, known.upstream)
         uses = self._survey.uses
         waiting = union(use.bit for use in uses if not use.follows) & ~(taken.uses | taken.passed)

@@ -16,6 +16,7 @@ from parity.records import Array, Moments, Shape
 UNRELATED = math.sqrt(2)
 """The distance between two tensors that have nothing to do with each other."""
 
+_SAME = 0.01
 _MOST_ELEMENTS = 1 << 14
 _MOST_ROWS = 24
 _MOST_AXES = 5
@@ -54,6 +55,8 @@ class Activation:
     upstream: int
     """The bits of the uses of weights that it depends on."""
     channels_last: bool = True
+    turns: bool = False
+    """It holds queries or keys, whose channels another rotary order moves."""
 
     @cached_property
     def moments(self) -> Moments:
@@ -63,23 +66,25 @@ class Activation:
         """None if the two cannot be set side by side."""
         if ours.size != self.array.size or ours.size == 1:
             return self._by_rows(ours)
-        if self.moments.rms and moments.near(self.moments):
+        places, theirs = self._sample
+        found = None
+        for view in self._views(ours.shape):
+            distance = _distance(view.of(ours)[places], theirs)
+            if not found or distance < found.distance:
+                found = Closeness(distance, view)
+            if distance < _SAME:
+                break
+        has_same_numbers = self.moments.rms and moments.near(self.moments)
+        if found and has_same_numbers and (found.distance < _SAME or self._may_be_laid_as(ours)):
             return Closeness(0)
-        places, theirs = self._sample
-        found = (
-            Closeness(_distance(v.of(ours)[places], theirs), v) for v in self._views(ours.shape)
-        )
-        return min(found, key=lambda closeness: closeness.distance, default=None)
+        return found
 
-    def unscrambling(self, ours: Array) -> View | None:
-        """The plain view, if the port's tensor has the right numbers but mixes up their rows."""
-        if ours.shape != self.array.shape or ours.ndim < 2 or ours.size == 1:
-            return None
-        places, theirs = self._sample
-        if any(_distance(view.of(ours)[places], theirs) < 0.1 for view in self._views(ours.shape)):
-            return None
+    def _may_be_laid_as(self, ours: Array) -> bool:
+        """Whether the same numbers in another order are a layout, and not channels mixed up."""
+        if self.turns or sorted(squeezed(ours.shape)) != sorted(squeezed(self.array.shape)):
+            return True
         rows = self._by_rows(ours)
-        return next(self._views(ours.shape)) if rows and rows.distance > 0.5 else None
+        return bool(rows and rows.distance < _SAME)
 
     @cached_property
     def _sample(self) -> tuple[tuple[Array, ...], Array]:

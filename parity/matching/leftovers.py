@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
+from itertools import takewhile
 
 from parity.matching.arranging import bias_for, followed_by
 from parity.matching.names import across_layers, are_namesakes, in_layer, unlikeness, vector_role
@@ -39,7 +41,9 @@ def skipped_layers(
     layers, shapes = _by_kind(theirs, their_kinds), {entry.name: entry.shape for entry in theirs}
     found: dict[Entry, Source] = {}
     run = {entry.owners[0] for entry in sources if not entry.owners[0].children}
-    for entries in _by_kind(ours, across_layers(entry.name for entry in ours)).values():
+    for kind, entries in _by_kind(ours, across_layers(entry.name for entry in ours)).items():
+        if re.search(r"[^.]#[^.]*\.[^.]+$", kind):
+            continue  # norm1 and norm2 are not two layers
         known = [sources[entry] for entry in entries if entry in sources]
         if any(entry.owners[0] in run for entry in entries if entry not in sources):
             continue  # the cell's other weights tell where these belong
@@ -132,6 +136,7 @@ class Leftovers:
             free = mated
         elif not entry.trainable:  # the port may have computed it
             free = [o for o in free if o.trainable or unlikeness(entry.name, o.name) <= 0.3]
+        free = self._in_same_block(entry, free) or free
         kind = self._our_kinds[entry.name]
         kin = _by_kind((e for e in self._left if e.shape == entry.shape), self._our_kinds)[kind]
         is_in_layer = kind.partition("#")[2].count(".") > 1
@@ -146,15 +151,28 @@ class Leftovers:
         nearest = [o for o in paired if unlikeness(entry.name, o.name) < least + CLEARLY_NEARER]
         return [source for other in nearest for source in self._ways(entry, other)]
 
+    def _in_same_block(self, entry: Entry, free: list[Entry]) -> list[Entry]:
+        """Those in the one module from which the cells beside the weight's took theirs."""
+        block = entry.owners[0].parent
+        if not block or not block.parent:
+            return []
+        beside = (s for e, s in self._sources.items() if e.name.startswith(f"{block.path}."))
+        paths = [name.split(".")[:-1] for source in beside for name in source.names]
+        shared = takewhile(lambda parts: len(set(parts)) == 1, zip(*paths, strict=False))
+        module = "".join(f"{parts[0]}." for parts in shared)
+        return [other for other in free if module and other.name.startswith(module)]
+
     def _is_contested(self, entry: Entry, source: Source) -> bool:
         other = self._theirs[source.names[0]]
         mine = unlikeness(entry.name, other.name)
         kind = self._our_kinds[entry.name]
+        is_placed = bool(self._in_same_block(entry, [other]))
         like = [e for e in self._free if e.shape == other.shape and role_of(e) == role_of(other)]
         return not self._are_mates(entry, other) and any(
             rival is not entry
             and (len(like) < 2 or self._our_kinds[rival.name] != kind)
             and rival.trainable
+            and (rival.owners[0].parent is entry.owners[0].parent or not is_placed)
             and _suits(rival, other)
             and unlikeness(rival.name, other.name) < mine + CLEARLY_NEARER
             for rival in self._left

@@ -141,7 +141,8 @@ class Ranking:
         options = list(self._biases(entry, taken, clues))
         if not (clues.is_simple and role_of(entry) == "bias" and any(o.uses for o in options)):
             options += self._free(entry, taken, clues, read)
-        options.append(_fallback(entry, clues))
+        if not (clues.is_standard and not clues.is_computed and any(o.cost < 3 for o in options)):
+            options.append(_fallback(entry, clues))
         options.sort(key=lambda option: option.cost)
         return [o for o in options if o.cost <= options[0].cost + _REACH][:_MOST_OPTIONS]
 

@@ -9,7 +9,6 @@ from collections import Counter
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 
-from parity.matching.closeness import UNRELATED
 from parity.matching.course import Course
 from parity.matching.decisions import Key, Overrides
 from parity.matching.uses import union
@@ -74,14 +73,16 @@ class _Trials:
     def wrongness(self, found: Mismatch) -> float:
         """Against the first mismatch: negative if the port came closer, or got further."""
         first = self._first
-        distance = found.distance if found.place == first.place else UNRELATED
         gained = len(found.landmarks) - len(first.landmarks)
-        return math.log(distance / first.distance) - _WEIGHT_OF_LANDMARK * max(gained, -4)
+        return math.log(found.distance / first.distance) - _WEIGHT_OF_LANDMARK * max(gained, -4)
 
     def extend(self, parent: _Trial, found: Mismatch) -> None:
-        head_start = _WEIGHT_OF_WRONGNESS * self.wrongness(found)
         right = union(landmark.upstream for landmark in found.landmarks)
         suspects = [d for d in found.suspects if d.key not in parent.changes]
+        if found.place == self._first.place:
+            head_start = _WEIGHT_OF_WRONGNESS * self.wrongness(found)
+        else:  # a change took a weight that a later cell had, which must now choose again
+            head_start, suspects = 0, [d for d in suspects if d.load > parent.load]
         # What comes after the first wrong tensor may well be right.
         doubtful = sorted({d.load for d in suspects if d.uses & ~right})
         for decision in suspects:

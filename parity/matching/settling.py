@@ -16,7 +16,7 @@ from parity.matching.uses import Survey
 from parity.matching.walk import Walk
 from parity.migration.sources import KEEP, Source
 from parity.records import Entry
-from parity.wording import some
+from parity.wording import sentences
 
 _MOST_SHOWN = 8
 _HEAD = re.compile(r"head|classifier|score|logits|pooler|outputs|prediction|(^|\.)(cls|fc)\.")
@@ -62,31 +62,38 @@ def settle(
     if lines := [line for entry, line in problems.items() if entry not in head]:
         raise CheckpointError(_message(lines, walk)) from walk.error
     sources |= dict.fromkeys([*head, *unsettled], KEEP)
-    notes = [f"The port raised: {str(walk.error).splitlines()[0]}"] if walk.error else []
-    if mended := undo_exchanges(sources, theirs, forced):
-        sources |= mended
-        notes.append(
-            f"The port's code exchanges the projections in {some(e.name for e in mended)}, "
-            "unlike its other layers. They were loaded as the others were."
-        )
-    if doubts := walk.loader.progress.doubts:
-        cell = doubts[0][0][0]
-        place = f"the input of {cell.path}" if cell else "its outputs"
-        notes.append(f"The port differs from the reference, first at {place}.")
-    if guessed := dict.fromkeys(d.entry.name for _, decisions in doubts for d in decisions):
-        notes.append(f"No candidate was exact for {some(guessed)}; the closest was taken.")
-    if named := [entry.name for entry in unread if sources[entry].names]:
-        notes.append(f"The port never read {some(named)}; shapes and names placed them.")
+    mended = undo_exchanges(sources, theirs, forced)
+    sources |= mended
+    doubts = walk.loader.progress.doubts
+    guessed = dict.fromkeys(d.entry.name for _, decisions in doubts for d in decisions)
     crossed = [
         f"{entry.name} takes {source.names[0]}"
         for entry, source in sources.items()
         if len(source.names) == 1 and entry not in forced and _contradicts(entry, source, twins)
     ]
-    surprises = [
-        f"The port's code uses some weights against their names: {some(crossed)}. They were "
-        "loaded as the code needs them. If it has exchanged them by mistake, correct it."
-    ]
-    return Finding({entry: sources[entry] for entry in ours}, notes, surprises * bool(crossed))
+    notes = {
+        "The port never read {}; shapes and names placed them.": [
+            entry.name for entry in unread if sources[entry].names
+        ],
+        "The port's code exchanges the projections in {}, unlike its other layers. They were "
+        "loaded as the others were.": [entry.name for entry in mended],
+    }
+    surprises = {
+        "No candidate for {} makes the port agree, so the closest was taken. compare() names the "
+        "fault; find the mapping again once it is mended.": list(guessed),
+        "The port's code uses some weights against their names: {}. They were loaded as the code "
+        "needs them. If it has exchanged them by mistake, correct it.": crossed,
+    }
+    sources = {entry: sources[entry] for entry in ours}
+    return Finding(sources, _first_trouble(walk) + sentences(notes), sentences(surprises))
+
+
+def _first_trouble(walk: Walk) -> list[str]:
+    if walk.error:
+        return [str(walk.error).splitlines()[0]]
+    cells = [place[0] for place, _ in walk.loader.progress.doubts[:1]]
+    places = [f"the input of {cell.path}" if cell else "its outputs" for cell in cells]
+    return [f"The port differs from the reference, first at {place}." for place in places]
 
 
 def _task_head(

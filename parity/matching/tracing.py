@@ -127,8 +127,12 @@ class _Tracer:
         for use in self._survey.uses:
             valued = bool(use.bit & self._valued)
             parts = self._slices[use].parts() if use in self._slices else []
-            if parts and use.attention and not valued and parts[0].groups != 1:
-                parts = []  # the halves of each head, which rotary positions turn
+            if parts and use.attention and not valued:
+                rows = use.shape[0] * parts[0].span // parts[0].of
+                if parts[0].groups != 1 or rows % use.attention.head:
+                    parts = []  # the halves of each head, which rotary positions turn
+            for given in use.inputs if use.attention and use.role != "matrix" else ():
+                given.turns = True
             use.groups = parts[0].groups if parts else 1
             cuts = [
                 (use.term.then(part), (use.shape[0] * part.span // part.of, *use.shape[1:]))
