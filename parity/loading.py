@@ -120,7 +120,7 @@ class Transfer:
                     f"{entry.name} is float16, and its values reach {peak:.3g}, which would become "
                     "infinite. Nothing was loaded. Give that weight float32 or bfloat16."
                 )
-        self._ours.load((entry, make(source)) for entry, source in sources.items())
+        self._ours.load(((e, make(source)) for e, source in sources.items()), theirs.memory())
 
 
 def _require_values(reference: TorchAdapter) -> None:

@@ -320,6 +320,38 @@ def test_no_memory_is_shared():
     assert not np.shares_memory(port.weight.asnumpy(), reference.weight.detach().numpy())
 
 
+@pytest.mark.parametrize("shares", [False, True], ids=["own memory", "torch's memory"])
+def test_a_port_that_jit_has_already_compiled(shares):
+    class Compiled(nn.Cell):
+        def __init__(self):
+            super().__init__()
+            self.a, self.b = nn.Dense(16, 16), nn.Dense(16, 16)
+
+        @ms.jit
+        def construct(self, x):
+            return self.a(ops.relu(self.b(x)))
+
+    reference, port = tnn.Sequential(tnn.Linear(16, 16), tnn.ReLU(), tnn.Linear(16, 16)), Compiled()
+    first = reference[0].weight.clone()
+    if shares:
+        port.a.weight.set_data(ms.Tensor.from_numpy(reference[0].weight.detach().numpy()))
+    else:
+        port(ms.Tensor(X))
+    agrees(reference, port, X)
+    assert reference[0].weight.equal(first)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+@pytest.mark.parametrize(
+    "wrap",
+    [lambda build: torch.jit.script(build()), torch.inference_mode()(lambda build: build())],
+    ids=["script", "inference"],
+)
+def test_a_reference_that_hides_its_work(wrap):
+    reference = wrap(lambda: tnn.Sequential(tnn.Linear(16, 16), tnn.Linear(16, 16)))
+    agrees(reference, nn.SequentialCell(nn.Dense(16, 16), nn.Dense(16, 16)), X)
+
+
 def test_a_port_in_training_mode_under_graph_mode_and_without_initial_values():
     with ms.nn.utils.no_init_parameters():
         port = nn.SequentialCell(nn.Dense(16, 16), nn.Dropout(p=0.5), nn.BatchNorm1d(7))

@@ -7,7 +7,7 @@ import logging
 import os
 import sys
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from types import FrameType, MethodType
@@ -210,10 +210,21 @@ class MindSporeAdapter(Adapter):
         tensor = self.entries[entry]
         return str(tensor.name) if isinstance(tensor, ms.Parameter) else entry.name
 
-    def load(self, arrays: Iterable[tuple[Entry, Array]]) -> None:
-        """Copy the arrays in, and initialise whatever else has no values yet."""
+    def load(self, arrays: Iterable[tuple[Entry, Array]], foreign: Collection[range]) -> None:
+        """Copy the arrays in, and initialise whatever else has no values yet.
+
+        ``foreign`` holds the addresses that must not be written, though a parameter may lie there.
+        """
+        is_compiled = self.mode == "jit"
         for entry, array in arrays:
-            _store(self.entries[entry], array)
+            tensor = self.entries[entry]
+            # A function that jit has compiled keeps reading the memory that set_data replaces.
+            if is_compiled and not tensor.has_init:
+                address = tensor.data_ptr()
+                if address and not any(address in memory for memory in foreign):
+                    tensor.copy_(self.from_numpy(array, entry.dtype))
+                    continue
+            _store(tensor, array)
         self.model.init_parameters_data()
 
     def call_site(self) -> tuple[str, int] | None:

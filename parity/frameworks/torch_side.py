@@ -134,6 +134,11 @@ class TorchAdapter(Adapter):
         """A context in which the listener hears of every operator, and if asked of ``x.T`` too."""
         return _Operators(listener, attributes)
 
+    def memory(self) -> list[range]:
+        """The addresses of the weights."""
+        storages = (tensor.untyped_storage() for tensor in self.entries.values())
+        return [range(held.data_ptr(), held.data_ptr() + held.nbytes()) for held in storages]
+
     def is_parameter(self, entry: Entry) -> bool:
         return isinstance(self.entries[entry], torch.nn.Parameter)
 
@@ -152,7 +157,8 @@ class TorchAdapter(Adapter):
                 undo.callback(setattr, tensor, "data", tensor.data)
                 array = given.get(id(tensor))
                 values = tensor.data if array is None else torch.from_numpy(array)
-                tensor.data = values.to(tensor.device, torch.float32)
+                with torch.inference_mode(is_frozen := tensor.is_inference()):
+                    tensor.data = values.to(tensor.device, torch.float32, copy=is_frozen)
             yield TorchAdapter(self.model)
 
     def unheard(self) -> Any:
@@ -216,7 +222,7 @@ class _Operators(TorchFunctionMode):
                 return redispatch(func, types, args, kwargs)
         if name == "scaled_dot_product_attention":
             for step, result in _attention_steps(*args, **kwargs):
-                self._listener(step, [], result)
+                self._listener(step, list(args[:2]), result)
         result = func(*args, **kwargs)
         if name != "get" or self._attributes:
             self._listener(name, [*args, *kwargs.values()], result)

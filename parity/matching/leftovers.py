@@ -67,8 +67,9 @@ class Leftovers:
         theirs: Collection[Entry],
         survey: Survey,
         sources: dict[Entry, Source],
+        unseen_only: bool = False,
     ) -> None:
-        """`place` adds to ``sources``."""
+        """`place` adds to ``sources``. ``unseen_only`` bars what the reference was seen to use."""
         self._sources = sources
         self._theirs = {entry.name: entry for entry in theirs}
         self._shapes = {entry.name: entry.shape for entry in theirs}
@@ -78,6 +79,7 @@ class Leftovers:
         self._uses = {use.entry: use for use in survey.uses}
         self._left = sorted((e for e in ours if e not in sources), key=lambda e: not is_wide(e))
         read = {name for source in sources.values() for name in source.names}
+        read |= {entry.name for entry in self._uses if unseen_only}
         self._free = [entry for entry in theirs if entry.name not in read]
         self._cells = defaultdict(list)
         for entry in ours:

@@ -78,11 +78,15 @@ class _Trials:
 
     def extend(self, parent: _Trial, found: Mismatch) -> None:
         right = union(landmark.upstream for landmark in found.landmarks)
-        suspects = [d for d in found.suspects if d.key not in parent.changes]
+        suspects = list(found.suspects)
         if found.place == self._first.place:
             head_start = _WEIGHT_OF_WRONGNESS * self.wrongness(found)
         else:  # a change took a weight that a later cell had, which must now choose again
             head_start, suspects = 0, [d for d in suspects if d.load > parent.load]
+        if any(landmark.scored for landmark in found.landmarks - self._first.landmarks):
+            # The scores are right now. What was waiting to be tried would undo that.
+            self._queue = [t for t in self._queue if t.priority < head_start + _MOST_COST]
+            heapq.heapify(self._queue)
         # What comes after the first wrong tensor may well be right.
         doubtful = sorted({d.load for d in suspects if d.uses & ~right})
         for decision in suspects:

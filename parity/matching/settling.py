@@ -11,7 +11,7 @@ from parity.matching.decisions import Decision
 from parity.matching.exchanges import undo_exchanges
 from parity.matching.leftovers import CLEARLY_NEARER, Leftovers
 from parity.matching.names import across_layers, projection, unlikeness
-from parity.matching.roles import is_matrix
+from parity.matching.roles import is_matrix, role_of
 from parity.matching.uses import Survey
 from parity.matching.walk import Walk
 from parity.migration.sources import KEEP, Source
@@ -43,6 +43,12 @@ def settle(
     sources = skipped | sources
     unread = [entry for entry in ours if entry not in walk.loader.loads and entry not in forced]
     unsettled = Leftovers(ours, theirs, survey, sources).place()
+    # TorchScript and custom kernels use their weights where no operator shows it.
+    blank = {e: s for e, s in sources.items() if e.trainable and not s.names and e not in forced}
+    sources = {entry: source for entry, source in sources.items() if entry not in blank}
+    Leftovers(blank, theirs, survey, sources, unseen_only=True).place()
+    was_run = not blank.keys() & sources.keys()
+    sources = blank | sources
     read = {name for source in sources.values() for name in source.names}
     spare = [entry for entry in theirs if entry.name not in read and entry.floating]
     head = _task_head(survey, walk, sources, forced)
@@ -85,7 +91,7 @@ def settle(
         "needs them. If it has exchanged them by mistake, correct it.": crossed,
     }
     sources = {entry: sources[entry] for entry in ours}
-    return Finding(sources, _first_trouble(walk) + sentences(notes), sentences(surprises))
+    return Finding(sources, _first_trouble(walk) * was_run + sentences(notes), sentences(surprises))
 
 
 def _first_trouble(walk: Walk) -> list[str]:
@@ -135,7 +141,8 @@ def _is_untested(decision: Decision, walk: Walk) -> bool:
 def _contradicts(entry: Entry, source: Source, twins: Mapping[Entry, str]) -> bool:
     (name,) = source.names
     words = {projection(entry.name), projection(name)}
-    return twins.get(entry, name) != name or (None not in words and len(words) > 1)
+    is_crossed = None not in words and len(words) > 1 and role_of(entry) != "table"
+    return is_crossed or twins.get(entry, name) != name
 
 
 def _either(entry: Entry, candidates: Iterable[str]) -> str:

@@ -29,6 +29,7 @@ _PRODUCTS = {"matmul", "rmatmul", "mm", "bmm", "addmm", "baddbmm"}
 _ROWS_OUT = {"linear", "lstm", "gru", "rnn_tanh", "rnn_relu", "lstm_cell", "gru_cell"}
 _ROWS_OUT |= {"multi_head_attention_forward"}
 _UNORIENTED = {"einsum", "tensordot", "bilinear", "grouped_mm"}
+_SCORING = {"einsum", "products", "scores"}
 _SLICING = {"getitem", "split", "chunk", "unbind", "narrow", "select", "tensor_split"}
 _LIKE = {"to", "type_as", "expand_as", "view_as", "reshape_as"}
 """They read only the type or shape of their second tensor."""
@@ -113,7 +114,8 @@ class _Tracer:
             moved = len(tensors) == 1 and self._reference.rearranges(tensors[0], tensor)
             if tensor.is_floating_point() and tensor.numel() > 1 and flow.upstream and not moved:
                 moments = Moments.of(self._reference.to_numpy(tensor))
-                landmark = Landmark(moments, flow.upstream, flow.behind)
+                scored = flow.nearest * bool(flow.head)
+                landmark = Landmark(moments, flow.upstream, flow.behind, scored)
                 self._survey.results[tensor.numel()].append(landmark)
             self._set(tensor, replace(flow))
 
@@ -244,7 +246,7 @@ class _Tracer:
                         source.weight is None or not source.weight.trainable for source in flows
                     ):
                         self._turned[use.bit] |= {tensors[0].shape[-1], 2 * tensors[0].shape[-1]}
-        elif name in _PRODUCTS | {"einsum"} and sum(bool(f.nearest) for f in flows[-2:]) == 2:
+        elif name in _PRODUCTS | _SCORING and sum(bool(f.nearest) for f in flows[-2:]) == 2:
             flow.head = tensors[-2].shape[-1]
         elif name == "softmax" and flow.head:
             self._attend(flow.nearest, flow.head)

@@ -77,6 +77,8 @@ class Landmark:
     upstream: int
     behind: int
     """The uses upstream of its matrices. Their layout is right if this tensor is."""
+    scored: int
+    """If it holds attention's scores, the uses that made the queries and keys."""
 
 
 @dataclass

@@ -182,7 +182,14 @@ class Walk:
         progress = self.loader.progress
         self.loader.progress = replace(
             progress,
-            open=tuple(d for d in progress.open if d.rivals & ~landmark.behind or not d.uses),
+            open=tuple(d for d in progress.open if not _is_confirmed(d, landmark)),
             tested=progress.tested | landmark.behind,
             landmarks=progress.landmarks | {landmark},
         )
+
+
+def _is_confirmed(decision: Decision, landmark: Landmark) -> bool:
+    """Right scores confirm the rows of queries and keys, though not which of them is which."""
+    if decision.key[1] in ("rotary", "groups") and decision.uses & landmark.scored:
+        return True
+    return bool(decision.uses) and not decision.rivals & ~landmark.behind
