@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Collection, Mapping
+from contextlib import suppress
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -63,7 +65,6 @@ class Transfer:
     ) -> None:
         from parity.frameworks.mindspore_side import MindSporeAdapter
         from parity.frameworks.torch_side import TorchAdapter
-        from parity.matching.finding import find_sources
 
         require_models(reference, port)
         theirs, ours = TorchAdapter(reference), MindSporeAdapter(port)
@@ -76,11 +77,10 @@ class Transfer:
                 f"No rule covers {some(unruled)}. Give load_weights inputs that both models "
                 "take, so that it can find the rest by running them."
             )
-        if inputs is None or not unruled:
+        if inputs is None:
             found = Finding({entry: forced.get(entry, KEEP) for entry in ours.entries})
         else:
-            _require_values(theirs)
-            found = find_sources(theirs, ours, Feed.of(inputs, (theirs, ours)), forced, keep_names)
+            found = _find(theirs, ours, inputs, forced, keep_names)
         self._sources = found.sources
         read = {name for source in found.sources.values() for name in source.names}
         unused = [e.name for e in theirs.entries if e.floating and e.name not in read]
@@ -121,6 +121,33 @@ class Transfer:
                     "infinite. Nothing was loaded. Give that weight float32 or bfloat16."
                 )
         self._ours.load(((e, make(source)) for e, source in sources.items()), theirs.memory())
+
+
+def _find(
+    theirs: TorchAdapter,
+    ours: MindSporeAdapter,
+    inputs: Inputs,
+    forced: dict[Entry, Source],
+    keep_names: bool,
+) -> Finding:
+    """Rules hold even if they are wrong. The user then hears which ones would be right."""
+    from parity.matching.finding import find_sources
+
+    _require_values(theirs)
+    feed = Feed.of(inputs, (theirs, ours))
+    found = find_sources(theirs, ours, feed, forced, keep_names)
+    if found.agrees or not forced:
+        return found
+    with suppress(CheckpointError):
+        if (free := find_sources(theirs, ours, feed, {}, keep_names)).agrees:
+            wrong = [entry for entry, source in forced.items() if free.sources[entry] != source]
+            if wrong:
+                surprise = (
+                    f"The rules for {some(entry.name for entry in wrong)} are wrong for this port. "
+                    f"It agrees with the reference if {wrong[0].name} is {free.sources[wrong[0]]}."
+                )
+                return replace(found, surprises=[surprise])
+    return found
 
 
 def _require_values(reference: TorchAdapter) -> None:

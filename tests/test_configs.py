@@ -336,7 +336,7 @@ def test_the_command_shrinks_with_a_port_or_without(saved, tmp_path):
     assert main(["config", source, "--smoke", "-o", str(out), "--port", f"{PORTS}:FORMERS"]) == 0
     small = FormersConfig(**json.loads(out.read_text()))
     assert (small.num_layers, small.num_heads // small.n_kv_heads) == (2, 4)
-    assert main(["config", source, "--smoke", "-o", str(out)]) == 0
+    assert main(["config", source, "--smoke", "--overwrite", "-o", str(out)]) == 0
     assert parity.read_config(out).hidden_size == small.hidden_size
 
 

@@ -131,6 +131,14 @@ def test_like_branches_that_are_joined_in_another_order(last):
     assert str(parity.load_weights(reference, port, X).rules["p.bias"]) == "b.bias"
 
 
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+def test_dummy_ids_hide_nothing(attention):
+    reference, port, inputs = fused.build(Layout(groups=6, qkv=6, pairs=True))
+    reference.set_attn_implementation(attention)
+    parity.load_weights(seeded(reference), port, dict.fromkeys(inputs, np.ones((2, 9), int)))
+    parity.assert_parity(reference, port, inputs)
+
+
 def two_ways():
     reference = module(
         lambda s, x: s.key(x).tanh() + s.value(x), key=tnn.Linear(16, 8), value=tnn.Linear(16, 8)
@@ -449,7 +457,8 @@ def test_rules_settle_the_rest_and_outweigh_the_evidence():
     assert np.array_equal(port.d.asnumpy(), reference.a.detach().numpy())
     reference, port, inputs = decoder.build()
     rule = "transformer.h.{n}.attn.c_attn.weight | transpose | part(2, of=3)"
-    parity.load_weights(reference, port, inputs, {"floors.{n}.look.body.wq.weight": rule})
+    with pytest.warns(parity.WeightWarning, match=r"are wrong.*part\(index=0, of=3\)"):
+        parity.load_weights(reference, port, inputs, {"floors.{n}.look.body.wq.weight": rule})
     value_bias = reference.transformer.h[1].attn.c_attn.bias.chunk(3)[2].detach().numpy()
     assert np.array_equal(port.floors[1].look.body.wq.bias.asnumpy(), value_bias)
 

@@ -54,7 +54,7 @@ def test_weights_of_another_model_do_not_pass_as_random_ones(tmp_path, capsys):
     transformers.GPT2Model(gpt2.PORT.config).save_pretrained("mixed")
     bert.PORT.config.save_pretrained("mixed")
     code, printed = check(capsys, "mixed")
-    assert code == 2 and "is no checkpoint of BertModel" in printed
+    assert code == 2 and "is no whole checkpoint of BertModel" in printed
 
 
 @pytest.mark.slow
@@ -136,6 +136,8 @@ def test_a_type_that_transformers_owns_is_caught_in_the_declaration(tmp_path, ca
         replace(PLAIN, config=Mine(), model_types=["llama"])
     with pytest.warns(UserWarning, match="already owns"):
         replace(PLAIN, config=Mine())
+    with pytest.warns(UserWarning, match="already owns"):
+        replace(bert.PORT, port_config=Mine)
     (tmp_path / "taken.py").write_text(
         "import transformers as t\n"
         "class Mine(t.PretrainedConfig): model_type = 'llama'\n"
@@ -172,3 +174,21 @@ def test_pytest_s_selection_takes_sources_too(tmp_path):
     (case,) = select_cases(["7b/config.json"], [f"{PORTS}:FORMERS"], tmp_path, pretrained=False)
     assert case.name == "formers[7b/config.json]-smoke"
     assert case.compare(ON_CPU).passed
+
+
+def test_a_checkpoint_that_lacks_a_layer_does_not_pass(tmp_path, capsys):
+    reference = Case(bert.PORT).build_unloaded()[0]
+    state = {name: t for name, t in reference.state_dict().items() if "layer.1.output" not in name}
+    reference.save_pretrained(tmp_path / "holed", state_dict=state)
+    code, printed = check(capsys, str(tmp_path / "holed"))
+    assert (code, "lacks encoder.layer.1.output" in printed) == (2, True)
+
+
+def test_a_misspelt_vouch_and_an_existing_output(tmp_path, capsys):
+    bert.PORT.config.save_pretrained(tmp_path)
+    (tmp_path / "mine.json").write_text("mine")
+    assert main(["config", str(tmp_path), "--vouch", "hiden_act"]) == 2
+    assert "Did you mean 'hidden_act'" in capsys.readouterr().err
+    command = ["config", str(tmp_path), "-o", str(tmp_path / "mine.json")]
+    assert (main(command), (tmp_path / "mine.json").read_text()) == (2, "mine")
+    assert main([*command, "--overwrite"]) == 0

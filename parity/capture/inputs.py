@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
 from typing import Any
@@ -67,6 +67,14 @@ class Feed:
             return adapter.from_numpy(leaf.array, dtype)
 
         return dict(trees.rebuild(self.arguments, convert))
+
+    def changed(self, change: Callable[[trees.Slot, Array], Array]) -> Feed:
+        def held(slot: trees.Slot, leaf: Any) -> Any:
+            return (
+                _Given(change(slot, leaf.array), leaf.dtype) if isinstance(leaf, _Given) else leaf
+            )
+
+        return Feed(trees.rebuild(self.arguments, held))
 
     def named_arrays(self, adapter: Adapter) -> dict[str, Array]:
         """The input tensors, positional ones under the names that this model gives them."""

@@ -38,6 +38,7 @@ def add_parser(subparsers: Any) -> argparse.ArgumentParser:
     for name, settings in SOURCE_OPTIONS.items():
         parser.add_argument(name, **settings)
     parser.add_argument("-o", "--output", metavar="FILE", help="write the port's config here")
+    parser.add_argument("--overwrite", action="store_true", help="replace that file if it exists")
     parser.add_argument(
         "--smoke", action="store_true", help="shrink it; this needs no port for its model_type"
     )
@@ -55,6 +56,8 @@ def run(arguments: argparse.Namespace) -> int:
     output = arguments.output and Path(arguments.output)
     if output and output.exists() and output.samefile(source):
         raise UsageError(f"{output} is the config that is being read. Give -o another file.")
+    if output and output.exists() and not arguments.overwrite:
+        raise UsageError(f"{output} already exists. Give --overwrite, or choose another name.")
     written = read_fields(source)
     config = config_of(written, arguments.source)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,7 +17,9 @@ from parity.errors import CheckpointError, summarise
 from parity.frameworks.torch_side import TorchAdapter
 from parity.harness.port import Port
 from parity.harness.references import as_class
+from parity.wording import some
 
+_IN_LAYER = re.compile(r"\.\d+\.[^.]+\.")
 _TOKENIZER_FILES = ("*token*", "vocab*", "*.model")
 
 
@@ -63,12 +66,15 @@ def load_pretrained(port: Port, config: Any = None) -> Any:
             port.pretrained, config=config, dtype="float32", output_loading_info=True
         )
     missing = sorted(found["missing_keys"])
-    if 2 * len(missing) > len(model.state_dict()):  # a head or a pooler may well be absent
+    # A head or a pooler may well be absent, but not a part of a layer.
+    if 2 * len(missing) > len(model.state_dict()) or any(map(_IN_LAYER.search, missing)):
         raise CheckpointError(
-            f"{str(port.pretrained)!r} is no checkpoint of {type(model).__name__}: it lacks "
-            f"{len(missing)} of its {len(model.state_dict())} weights, such as {missing[0]}. "
-            "Choose a port whose reference fits it, or check the config alone with --smoke."
+            f"{str(port.pretrained)!r} is no whole checkpoint of {type(model).__name__}: it lacks "
+            f"{some(missing)}. Check that it is complete and that the port's reference fits it, or "
+            "check the config alone with --smoke."
         )
+    if missing:
+        print(f"{port.pretrained} lacks {some(missing)}, which are random.", file=sys.stderr)
     return model
 
 

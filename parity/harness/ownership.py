@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from parity.configs.reading import owner_of
 from parity.errors import ConfigError
@@ -23,23 +23,24 @@ def model_types_of(port: Port) -> tuple[str, ...]:
     if port.model_types is not None:
         return tuple(port.model_types)
     kind = config_class_of(port)
-    return (kind.model_type,) if kind and kind.model_type and not _rival(port) else ()
+    return (kind.model_type,) if kind and kind.model_type and not _rival(kind) else ()
 
 
 def check_declaration(port: Port) -> None:
     """Catch a config class that takes a name of transformers' for another model."""
-    if not (rival := _rival(port)):
-        return
-    kind = config_class_of(port)
-    message = (
-        f"Port {port.name!r}: {kind.__name__} has model_type {kind.model_type!r}, which "
-        f"transformers already owns, so its config.json would be read as a {rival}. "
-        + WAYS_OUT.replace("llama", kind.model_type)
-    )
-    if port.model_types is None:  # it still runs by its name
-        warnings.warn(message, stacklevel=5)
-    elif kind.model_type in port.model_types:
-        raise ConfigError(message)
+    theirs = config_class_of(port)
+    kinds: tuple[Any, ...] = (theirs, port.port_config)
+    for kind in filter(_rival, kinds):
+        message = (
+            f"Port {port.name!r}: {kind.__name__} has model_type {kind.model_type!r}, which "
+            f"transformers already owns, so its config.json would be read as a {_rival(kind)}. "
+            + WAYS_OUT.replace("llama", kind.model_type)
+        )
+        if port.model_types is not None and kind.model_type not in port.model_types:
+            continue
+        if port.model_types is not None and kind is theirs:
+            raise ConfigError(message)
+        warnings.warn(message, stacklevel=5)  # it still runs, since the class is built directly
 
 
 def check_claims(ports: Iterable[Port]) -> None:
@@ -60,10 +61,9 @@ def contested(model_type: str, ports: list[Port]) -> ConfigError:
     )
 
 
-def _rival(port: Port) -> str | None:
-    """transformers' class for the type, if the reference's config class is not it or its heir."""
-    kind = config_class_of(port)
-    if kind is None or kind.__module__.startswith("transformers."):
+def _rival(kind: Any) -> str | None:
+    """transformers' class for the type, if this config class is not it or its heir."""
+    if not getattr(kind, "model_type", None) or kind.__module__.startswith("transformers."):
         return None
     owner = owner_of(kind.model_type)
     return owner.__name__ if owner and not issubclass(kind, owner) else None

@@ -14,7 +14,7 @@ from parity.configs.findings import TranslatedConfig
 from parity.configs.names import meaning
 from parity.configs.reading import Fields, config_of, is_config, read_fields
 from parity.configs.translation import levels_of
-from parity.errors import ConfigError, ParityError
+from parity.errors import ConfigError, ParityError, suggest
 from parity.harness.ownership import contested, model_types_of
 from parity.harness.port import Port
 from parity.harness.references import config_class_of, reference_for
@@ -97,10 +97,18 @@ def vouching(port: Port, names: Sequence[str], config: Any) -> Port:
     """The declaration with more fields vouched for, as ``--vouch`` gives them."""
     if not names:
         return port
-    if not isinstance(port.vouch, Mapping):
-        return replace(port, vouch=(*port.vouch, *names))
     levels = levels_of(config).items()
     values = {p + n: v for p, level in levels for n, v in level.fields.items()}
+    known = {
+        "model_type",
+        "rope_parameters",
+        *values,
+        *(path.rpartition(".")[2] for path in values),
+    }
+    for name in set(names) - known - set(config.attribute_map):
+        raise ConfigError(f"The config has no field {name!r} to vouch for.{suggest(name, known)}")
+    if not isinstance(port.vouch, Mapping):
+        return replace(port, vouch=(*port.vouch, *names))
     held = {path: v for path, v in values.items() if {path, path.rpartition(".")[2]} & {*names}}
     return replace(port, vouch={**port.vouch, **held})
 

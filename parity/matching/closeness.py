@@ -74,7 +74,7 @@ class Activation:
                 found = Closeness(distance, view)
             if distance < _SAME:
                 break
-        has_same_numbers = self.moments.rms and moments.near(self.moments)
+        has_same_numbers = is_telling(moments) and moments.near(self.moments)
         if found and has_same_numbers and (found.distance < _SAME or self._may_be_laid_as(ours)):
             return Closeness(0)
         return found
@@ -118,6 +118,11 @@ class Activation:
         few = few[:: -(-len(few) // _MOST_ROWS)]
         nearest = (_unit(few) @ _unit(many).T.astype(np.float64)).max(1)
         return Closeness(float(np.sqrt(np.maximum(2 - 2 * nearest, 0)).mean()))
+
+
+def is_telling(moments: Moments) -> bool:
+    """Not if they are all zero, or those of a mask that was added and drowns the rest."""
+    return 0 < moments.rms <= 30 * abs(moments.peak) < math.inf
 
 
 def _unit(rows: Array) -> Array:

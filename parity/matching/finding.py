@@ -13,7 +13,7 @@ from parity.matching.checks import Checker
 from parity.matching.course import Course
 from parity.matching.leftovers import skipped_layers
 from parity.matching.names import are_namesakes, in_torch
-from parity.matching.probes import probe_weights
+from parity.matching.probes import probe_weights, varied
 from parity.matching.ranking import Ranking
 from parity.matching.search import search
 from parity.matching.settling import Finding, settle
@@ -38,6 +38,9 @@ def find_sources(
     padding = Padding(feed.named_arrays(reference), channels)
     with reference.holding(probe_weights(reference)) as probed:
         surveyed = survey(probed, feed, padding)
+        if surveyed.is_idle:
+            feed = varied(feed, surveyed.tables)
+            surveyed = survey(probed, feed, padding)
         probes = {entry.name: probed.to_numpy(tensor) for entry, tensor in probed.entries.items()}
     twins = namesakes(port.entries, probed.entries)
     ranking = Ranking(surveyed, probed.entries, twins if keep_names else {})

@@ -1,4 +1,4 @@
-"""Random weights for the search, on which every wrong choice shows.
+"""Random weights and inputs for the search, on which every wrong choice shows.
 
 The reference's own would not do: in a fresh model every norm is 1, every bias 0 and attention all
 but uniform, and in a trained one a few channels drown the others.
@@ -8,12 +8,15 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from parity.capture.inputs import Feed
 from parity.matching.names import vector_role
 from parity.records import Array, Entry
+from parity.trees import Slot
 
 if TYPE_CHECKING:
     from parity.frameworks.torch_side import TorchAdapter
@@ -21,6 +24,8 @@ if TYPE_CHECKING:
 _STEP = 4099
 """Matrices are overlapping windows on one run of noise, this far apart, so they take no memory."""
 _PERIOD = 2_000_003
+_FEW_KINDS = 8
+"""A table this short holds token types or the like, and not words."""
 
 
 def probe_weights(reference: TorchAdapter) -> dict[Entry, Array]:
@@ -46,6 +51,21 @@ def probe_weights(reference: TorchAdapter) -> dict[Entry, Array]:
         for place, entry in enumerate(entries):
             probes[entry] = run[place * _STEP :][: entry.size].reshape(entry.shape)
     return probes
+
+
+def varied(feed: Feed, tables: Mapping[Slot, int]) -> Feed:
+    """With random values for dummy inputs, on which attention has nothing to choose between."""
+    rng = np.random.default_rng(0)
+
+    def vary(slot: Slot, array: Array) -> Array:
+        if tables.get(slot, 0) > _FEW_KINDS:
+            return rng.integers(3, tables[slot], array.shape).astype(array.dtype)
+        is_states = array.dtype.kind == "f" and array.ndim == 3 and "mask" not in str(slot)
+        is_square = is_states and array.shape[1] == array.shape[2]  # perhaps a mask all the same
+        is_dummy = is_states and not is_square and not np.ptp(array)
+        return rng.standard_normal(array.shape).astype(array.dtype) if is_dummy else array
+
+    return feed.changed(vary)
 
 
 def _fan_in(entry: Entry, reference: TorchAdapter) -> int:

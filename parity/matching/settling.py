@@ -25,6 +25,7 @@ _HEAD = re.compile(r"head|classifier|score|logits|pooler|outputs|prediction|(^|\
 @dataclass(frozen=True)
 class Finding:
     sources: dict[Entry, Source]
+    agrees: bool = True
     notes: list[str] = field(default_factory=list)
     surprises: list[str] = field(default_factory=list)
     """What the user must hear of, and not only find in the notes."""
@@ -91,7 +92,8 @@ def settle(
         "needs them. If it has exchanged them by mistake, correct it.": crossed,
     }
     sources = {entry: sources[entry] for entry in ours}
-    return Finding(sources, _first_trouble(walk) * was_run + sentences(notes), sentences(surprises))
+    trouble = _first_trouble(walk) * was_run
+    return Finding(sources, not trouble, trouble + sentences(notes), sentences(surprises))
 
 
 def _first_trouble(walk: Walk) -> list[str]:

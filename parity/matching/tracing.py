@@ -4,20 +4,19 @@ from __future__ import annotations
 
 import math
 import weakref
-from collections import defaultdict
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from parity import trees
 from parity.capture.inputs import Feed
 from parity.capture.masks import Padding, is_mask
 from parity.frameworks.adapter import Arguments
+from parity.matching.attention import PRODUCTS, SCALING, AttentionWatcher, Flow
 from parity.matching.closeness import Activation
 from parity.matching.fusion import Slices
 from parity.matching.names import Role, vector_role
 from parity.matching.shapes import squeezed
-from parity.matching.uses import Attention, Landmark, Piece, Survey, Use, union
+from parity.matching.uses import Landmark, Piece, Survey, Use, union
 from parity.migration.operations import Part, Squeeze, Transpose
 from parity.migration.sources import Term
 from parity.records import Entry, Moments, Node, Shape
@@ -25,55 +24,36 @@ from parity.records import Entry, Moments, Node, Shape
 if TYPE_CHECKING:
     from parity.frameworks.torch_side import TorchAdapter
 
-_PRODUCTS = {"matmul", "rmatmul", "mm", "bmm", "addmm", "baddbmm"}
 _ROWS_OUT = {"linear", "lstm", "gru", "rnn_tanh", "rnn_relu", "lstm_cell", "gru_cell"}
 _ROWS_OUT |= {"multi_head_attention_forward"}
 _UNORIENTED = {"einsum", "tensordot", "bilinear", "grouped_mm"}
-_SCORING = {"einsum", "products", "scores"}
 _SLICING = {"getitem", "split", "chunk", "unbind", "narrow", "select", "tensor_split"}
 _LIKE = {"to", "type_as", "expand_as", "view_as", "reshape_as"}
 """They read only the type or shape of their second tensor."""
 _ADDING = {"add", "radd", "iadd"}
-_SCALING = {"mul", "rmul", "imul"}
-
-
-@dataclass
-class _Flow:
-    """Where a tensor came from."""
-
-    upstream: int = 0
-    nearest: int = 0
-    """The last matrices upstream and the vectors since, but not those behind a softmax."""
-    origin: tuple[Use, Any, int] | None = None
-    """The one matrix whose result it holds, that result, and its channel axis."""
-    head: int = 0
-    """For attention's scores, the size of a head."""
-    behind: int = 0
-    weight: Entry | None = None
-    """Set if it is made of this weight alone."""
-    activation: Activation | None = None
 
 
 def survey(reference: TorchAdapter, feed: Feed, padding: Padding) -> Survey:
-    tracer = _Tracer(reference, padding)
     arguments = feed.for_model(reference)
+    tracer = _Tracer(reference, padding, arguments)
     with reference.operators(tracer.operator, attributes=True):
         result = reference.run(arguments, tracer)
     return tracer.finish(result)
 
 
 class _Tracer:
-    def __init__(self, reference: TorchAdapter, padding: Padding) -> None:
+    def __init__(self, reference: TorchAdapter, padding: Padding, arguments: Arguments) -> None:
+        self._given = trees.leaves(arguments, reference.tensor_type)
         self._reference = reference
         self._padding = padding
         self._survey = Survey()
-        self._flows: dict[int, tuple[weakref.ref[Any], _Flow]] = {}
+        self._flows: dict[int, tuple[weakref.ref[Any], Flow]] = {}
         self._open: list[tuple[list[Activation], dict[Term, Use]]] = []
         self._slices: dict[Use, Slices] = {}
-        self._turned: dict[int, set[int]] = defaultdict(set)
+        self._attention = AttentionWatcher(self._survey)
         self._valued = 0
         for entry, tensor in reference.entries.items():
-            self._set(tensor, _Flow(weight=entry))
+            self._set(tensor, Flow(weight=entry))
 
     def enter(self, node: Node, arguments: Arguments) -> Arguments:
         with self._reference.unheard():
@@ -98,7 +78,7 @@ class _Tracer:
             for tensor in results:
                 self._set(tensor, flows[0])
             return
-        flow = _Flow(
+        flow = Flow(
             union(flow.upstream for flow in flows),
             union(flow.nearest for flow in flows),
             flows[0].origin if len(flows) == 1 else None,
@@ -107,7 +87,7 @@ class _Tracer:
         )
         if any(flow.weight for flow in flows):
             self._use(name, tensors, flow, results[0])
-        self._watch_attention(name, tensors, flows, flow)
+        self._attention.operator(name, tensors, flows, flow)
         for tensor in results:
             if flow.origin and len(flows) == 1:
                 self._watch_reshaping(name, tensor, *flow.origin)
@@ -146,11 +126,14 @@ class _Tracer:
                 count += 1
         return self._survey
 
-    def _use(self, name: str, tensors: list[Any], flow: _Flow, result: Any) -> None:
+    def _use(self, name: str, tensors: list[Any], flow: Flow, result: Any) -> None:
         weights = [(tensor, entry) for tensor in tensors if (entry := self._flow(tensor).weight)]
         others = [tensor for tensor in tensors if not self._flow(tensor).weight]
+        for slot, ids in self._given if name == "embedding" and others else ():
+            if self._reference.place_in(others[0], ids):
+                self._survey.tables[slot] = weights[0][1].shape[0]
         convolves = name.startswith("conv")
-        multiplies = convolves or name in _PRODUCTS | _ROWS_OUT | _UNORIENTED
+        multiplies = convolves or name in PRODUCTS | _ROWS_OUT | _UNORIENTED
         inputs = self._activations(others)
         for activation in inputs if convolves or name == "batch_norm" else ():
             activation.channels_last = False
@@ -196,10 +179,10 @@ class _Tracer:
             return "table"
         if name in _ADDING or any(use.role in ("matrix", "gain") for use in earlier):
             return vector_role(entry.name) if "norm" in name else "bias"
-        if name in _SCALING:
+        if name in SCALING:
             return "gain"
         return vector_role(entry.name) or (
-            "gain" if "norm" in name else "bias" if name in _PRODUCTS else None
+            "gain" if "norm" in name else "bias" if name in PRODUCTS else None
         )
 
     def _term(
@@ -209,7 +192,7 @@ class _Tracer:
         term, shape = Term(entry.name), entry.shape
         place = self._reference.place_in(view, self._reference.entries[entry])
         if not place or not shape or role not in ("matrix", "bias"):
-            return term, shape, role != "matrix" or name not in _PRODUCTS | _UNORIENTED
+            return term, shape, role != "matrix" or name not in PRODUCTS | _UNORIENTED
         offset, strides = place
         row = entry.size // shape[0]
         extent = 1 + sum((n - 1) * stride for n, stride in zip(view.shape, strides, strict=True))
@@ -222,8 +205,8 @@ class _Tracer:
             )
             if rows == 1 and len(shape) > view.ndim:
                 term, shape = term.then(Squeeze((0,))), shape[1:]
-        if role == "matrix" and len(shape) == 2 and name in _PRODUCTS | {"linear"}:
-            outputs = -1 if name in _PRODUCTS and is_last != (name == "rmatmul") else -2
+        if role == "matrix" and len(shape) == 2 and name in PRODUCTS | {"linear"}:
+            outputs = -1 if name in PRODUCTS and is_last != (name == "rmatmul") else -2
             if strides[outputs] == 1 and view.shape[outputs] > 1:
                 return term.then(Transpose()), shape[::-1], True
         return term, shape, name not in _UNORIENTED
@@ -235,44 +218,6 @@ class _Tracer:
             self._slices[use].add(self._reference.to_numpy(tensor))
         elif tensor.ndim > 2 and tensor.numel() == whole.numel() and tensor.shape[-1]:
             use.lengths |= {*tensor.shape[2:], use.shape[0] // tensor.shape[-1]}
-
-    def _watch_attention(
-        self, name: str, tensors: list[Any], flows: list[_Flow], flow: _Flow
-    ) -> None:
-        if name in _SCALING and len(flows) == 2 and min(tensor.numel() for tensor in tensors) > 1:
-            if bool(flows[0].nearest) != bool(flows[1].nearest) and flow.nearest.bit_count() <= 3:
-                for use in self._uses_in(flow.nearest) if tensors[0].ndim > 2 else ():
-                    if all(
-                        source.weight is None or not source.weight.trainable for source in flows
-                    ):
-                        self._turned[use.bit] |= {tensors[0].shape[-1], 2 * tensors[0].shape[-1]}
-        elif name in _PRODUCTS | _SCORING and sum(bool(f.nearest) for f in flows[-2:]) == 2:
-            flow.head = tensors[-2].shape[-1]
-        elif name == "softmax" and flow.head:
-            self._attend(flow.nearest, flow.head)
-            flow.upstream *= tensors[0].shape[-1] > 1  # with one key, scores have no effect
-            flow.nearest = flow.head = 0
-        elif name == "scaled_dot_product_attention":
-            self._attend(flows[0].nearest | flows[1].nearest, tensors[0].shape[-1])
-            flow.nearest = flows[2].nearest
-            if tensors[1].shape[-2] == 1:
-                flow.upstream = flows[2].upstream
-
-    def _attend(self, scored: int, head: int) -> None:
-        uses = [use for use in self._uses_in(scored) if use.role != "table" and use.shape]
-        uses = [use for use in uses if use.shape[0] % head == 0]
-        turned = {rows for use in uses for rows in self._turned[use.bit] if 2 < rows <= head}
-        attention = Attention(
-            head, union(use.bit for use in uses), {r for r in turned if r % 2 == 0}
-        )
-        for use in uses:
-            use.attention = use.attention or attention
-
-    def _uses_in(self, mask: int) -> Iterator[Use]:
-        while mask:
-            use = self._survey.uses[mask.bit_length() - 1]
-            mask ^= use.bit
-            yield use
 
     def _activations(self, tensors: list[Any]) -> list[Activation]:
         found = []
@@ -290,10 +235,10 @@ class _Tracer:
     def _tensors(self, tree: Any) -> list[Any]:
         return [tensor for _, tensor in trees.leaves(tree, self._reference.tensor_type)]
 
-    def _flow(self, tensor: Any) -> _Flow:
+    def _flow(self, tensor: Any) -> Flow:
         known, flow = self._flows.get(id(tensor), (None, None))
-        return flow if flow and known and known() is tensor else _Flow()
+        return flow if flow and known and known() is tensor else Flow()
 
-    def _set(self, tensor: Any, flow: _Flow) -> None:
+    def _set(self, tensor: Any, flow: Flow) -> None:
         key = id(tensor)
         self._flows[key] = (weakref.ref(tensor, lambda _: self._flows.pop(key, None)), flow)

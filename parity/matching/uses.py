@@ -9,11 +9,12 @@ from functools import reduce
 from operator import or_
 from typing import Any
 
-from parity.matching.closeness import Activation
+from parity.matching.closeness import Activation, is_telling
 from parity.matching.names import Role
 from parity.migration.operations import Groups
 from parity.migration.sources import Term
 from parity.records import Entry, Moments, Shape
+from parity.trees import Slot
 
 
 def union(masks: Iterable[int]) -> int:
@@ -90,10 +91,14 @@ class Survey:
     """The bias of each matrix."""
     outputs: list[tuple[Any, Activation]] = field(default_factory=list)
     """Each with its key."""
+    tables: dict[Slot, int] = field(default_factory=dict)
+    """For each input of ids, the rows of the table that it indexes."""
+    is_idle: bool = False
+    """Whether some attention had nothing to choose between."""
     results: dict[int, list[Landmark]] = field(default_factory=lambda: defaultdict(list))
     """Every operator's result, by size."""
 
     def recognise(self, size: int, moments: Moments) -> Landmark | None:
         """The tensor with these numbers, if the reference made one."""
         found = (known for known in self.results.get(size, ()) if moments.near(known.moments))
-        return next(found, None) if moments.rms else None
+        return next(found, None) if is_telling(moments) else None

@@ -189,8 +189,9 @@ def _parse(table: Any, prefix: str = "") -> dict[str, Source]:
         try:
             rules[key] = plain if isinstance(plain, Source) else Source.parse(plain)
             variables = template(key).variables
-            if any(not template(origin).variables <= variables for origin in rules[key].names):
-                raise UsageError("Each variable on the right must also be on the left.")
+            origins = [template(origin).variables for origin in rules[key].names]
+            if origins and set().union(*origins) != variables:
+                raise UsageError("Each variable on one side must also be on the other.")
         except UsageError as error:
             raise UsageError(f"The rule for {key} is wrong. {error}") from None
     return rules

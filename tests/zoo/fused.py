@@ -116,7 +116,7 @@ class Building(nn.Cell):
 
     def construct(self, input_ids, attention_mask):
         causal = ms.Tensor(np.tri(input_ids.shape[1]), ms.float32)
-        bias = (1 - causal * attention_mask.astype(ms.float32)[:, None, None, :]) * -1e9
+        bias = (1 - causal * attention_mask.astype(ms.float32)[:, None, None, :]) * -1e30
         x = self.lexicon(input_ids)
         for storey in self.storeys:
             x = storey(x, bias)
