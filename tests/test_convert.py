@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import mindspore as ms
@@ -81,6 +82,12 @@ def rewrite(change, name="model.safetensors", save=save_file):
     for file in Path("hf").glob("model*"):
         file.unlink()
     save(tensors, f"hf/{name}")
+
+
+def only(rules, prefix="transformer."):
+    """A mapping of a few rules, which calls the rest of GPT-2 unused."""
+    names = [key.removeprefix("transformer.") for key in stored("hf")]
+    return replace(parity.WeightMapping.of(rules), unused=tuple(prefix + name for name in names))
 
 
 def without(*parts):
@@ -170,11 +177,12 @@ def test_a_torch_file_with_old_buffers_and_a_tied_weight_under_both_names(model,
 def test_a_tied_weight_under_its_other_name(model):
     rules = {"table": "transformer.wte.weight", "norm.{n}": "transformer.h.{n}.ln_1.weight"}
     rewrite(lambda t: {k.replace("transformer.wte", "lm_head"): v for k, v in t.items()})
-    done = parity.convert("hf", "a.ckpt", mapping=rules)
+    with pytest.raises(parity.CheckpointError, match="which GPT2LMHeadModel uses"):
+        parity.convert("hf", "a.ckpt", mapping=rules)
+    parity.convert("hf", "a.ckpt", mapping=only(rules))
     assert np.array_equal(
         ms.load_checkpoint("a.ckpt")["table"].asnumpy(), stored("hf")["lm_head.weight"]
     )
-    assert "though the reference uses them" in str(done)
 
 
 @pytest.mark.parametrize("way", [{"port": "bert"}, {"mapping": "rules.toml"}], ids=str)
@@ -264,9 +272,12 @@ def test_a_plain_torch_model_whose_port_names_its_parameter(tmp_path):
     assert_same_bits(stored(tmp_path / "back"), {"module.weight": weight})
 
 
-def test_rules_for_other_heads_and_fills_that_were_trained_are_noted(model):
-    rules = {"w": {"join": ["wpe.weight", "zeros()"], "groups": 3}}
-    assert "count heads or groups that" in str(parity.convert("hf", "a.ckpt", mapping=rules))
+def test_rules_for_other_heads_are_refused_and_fills_that_were_trained_are_noted(model):
+    rules = only({"w": {"join": ["wpe.weight", "zeros()"], "groups": 3}}, "")
+    with pytest.raises(parity.CheckpointError, match=r"other heads.*groups = 3.*--port"):
+        parity.convert("hf", "a.ckpt", mapping=rules)
+    rules = only({"w": {"join": ["wpe.weight", "zeros()"], "groups": 4}}, "")
+    parity.convert("hf", "a.ckpt", mapping=rules)
     ms.save_checkpoint([{"name": "w", "data": ms.load_checkpoint("a.ckpt")["w"] + 1}], "b.ckpt")
     assert "have changed" in str(parity.convert("b.ckpt", "back", mapping=rules, config="hf"))
 
@@ -317,7 +328,7 @@ DAMAGE = {
     "lost weight": (lambda: rewrite(without("h.1.ln_2.bias")), "lacks h.1.ln_2.bias,"),
     "lost kind": (lambda: rewrite(without("ln_2.bias")), "lacks h.0.ln_2.bias and 2 like it"),
     "lost layer": (lambda: rewrite(without("h.2.")), "lacks h.2."),
-    "odd shape": (changed("h.0.attn.c_attn.bias", torch.ones(97)), "cannot take h.0.attn.c_attn"),
+    "odd shape": (changed("h.0.attn.c_attn.bias", torch.ones(97)), "attn.bias has the shape (97,)"),
     "quantised": (changed("ln_f.bias", torch.ones(32).to(torch.float8_e4m3fn)), "F8_E4M3"),
     "overflow": (changed("ln_f.bias", torch.full((32,), 1e5)), "norm.beta holds 100000"),
 }
@@ -371,7 +382,10 @@ def test_a_mapping_is_checked_against_the_port(model):
         parity.convert("hf", "a.ckpt", port="gpt2", mapping=less)
     with pytest.raises(parity.CheckpointError, match=r"norm\.beta has the shape \(32,\)"):
         parity.convert("hf", "a.ckpt", port="gpt2", mapping={**less, "norm.beta": "wpe.weight"})
-    done = parity.convert("hf", "a.ckpt", port="gpt2", mapping={**less, "norm.beta": "keep()"})
+    kept = parity.WeightMapping.of({**less, "norm.beta": "keep()"})
+    with pytest.raises(parity.CheckpointError, match=r"No rule reads transformer\.ln_f\.bias"):
+        parity.convert("hf", "a.ckpt", port="gpt2", mapping=kept)
+    done = parity.convert("hf", "a.ckpt", port="gpt2", mapping=replace(kept, unused=("ln_f.bias",)))
     assert "keeps its initial values: norm.beta" in str(done)
 
 

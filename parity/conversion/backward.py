@@ -29,7 +29,8 @@ class Backward:
     @classmethod
     def of(cls, checkpoint: Checkpoint, models: Models, dtype: str | None) -> Backward:
         origin, mapping = checkpoint.origin, models.mapping
-        if not origin or origin.config != models.config:
+        is_same_model = origin and origin.config == models.config
+        if not is_same_model:
             models = models.with_likely_reference()
         keys = port_keys(checkpoint, mapping)
         held = {path: checkpoint.tensors[key] for path, key in keys.items()}
@@ -37,6 +38,10 @@ class Backward:
         tensors = restored(sources, held)
         if reference := models.reference:
             reference.require_shapes(tensors, checkpoint.name)
+        elif not is_same_model:
+            _require_loadable(tensors, models, checkpoint.name)
+        is_undoing = origin and is_same_model and origin.mapping.rules == mapping.rules
+        doubts = [] if is_undoing else models.require_right_rules(sources, tensors)
         written = dtype or main_dtype(tensors.values())
         tensors = {name: tensor.to(dtype, name) for name, tensor in tensors.items()}
         if origin and origin.config == models.config and tensors.keys() == origin.keys.keys():
@@ -47,6 +52,13 @@ class Backward:
         elif reference:
             given = {reference.weights.aliases.get(name, name) for name in tensors}
             lacking = [name for name in reference.weights.tensors if name not in given]
+            needed = [name for name in lacking if name in reference.weights.trainable]
+            if unruled := [name for name in needed if not mapping.expects_unused(name)]:
+                raise CheckpointError(
+                    f"No rule gives {some(unruled)}, which {reference.name} uses, so "
+                    "from_pretrained would make them up. Add rules, or give the right config with "
+                    "--config. If that is meant, list them in the mapping's unused."
+                )
         else:
             before = (*origin.keys, *origin.left_out) if origin else ()
             lacking = [name for name in before if name not in tensors]
@@ -64,7 +76,12 @@ class Backward:
             "Not in the folder, because the port does not hold them": lacking,
         }
         notes = [f"{words}: {some(names, 12)}." for words, names in groups.items() if names]
-        return cls(tensors, config, left_out, [*models.remarks(), *notes])
+        if config is None:
+            notes.append(
+                f"The folder has no config.json, because {checkpoint.name} keeps none. "
+                "from_pretrained needs one: for a transformers model, give it with --config."
+            )
+        return cls(tensors, config, left_out, [*models.remarks(), *doubts, *notes])
 
 
 def port_keys(checkpoint: Checkpoint, mapping: WeightMapping) -> dict[str, str]:
@@ -110,6 +127,18 @@ def _sources(checkpoint: Checkpoint, models: Models, held: dict[str, Tensor]) ->
             "Give the right config with --config."
         )
     return sources
+
+
+def _require_loadable(tensors: dict[str, Tensor], models: Models, checkpoint: str) -> None:
+    """No class of the config has the rules' names, which a task model's prefix may explain."""
+    if base := models.base_model():
+        loaded, needed = base.load(tensors).tensors, base.weights.trainable
+        base.require_shapes(loaded, checkpoint)
+        if 2 * len(lacking := sorted(needed - loaded.keys())) > len(needed):
+            raise CheckpointError(
+                f"The config is that of a {base.name}, and the mapping gives none of its "
+                f"{some(lacking, 3)}. Give this model's config with --config."
+            )
 
 
 def _cast(spare: Tensor, dtype: str) -> Tensor:

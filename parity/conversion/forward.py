@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from parity.conversion.applying import made
 from parity.conversion.models import Loaded, Models
-from parity.conversion.names import find_keys, has_every_layer, holes
+from parity.conversion.names import find_keys, has_every_layer, holes, is_old_buffer
 from parity.conversion.origin import Origin, spares_among
 from parity.conversion.reading import Checkpoint
-from parity.conversion.tensors import Tensor, main_dtype
+from parity.conversion.sizes import plainly_fit
+from parity.conversion.tensors import FLOATS, Tensor, Tensors, main_dtype
 from parity.errors import CheckpointError
-from parity.migration.sources import KEEP
+from parity.migration.sources import KEEP, Source
+from parity.migration.templates import template
 from parity.wording import some
 
 
@@ -30,8 +33,11 @@ class Forward:
     kept: list[str]
     """The port's other weights that get no value."""
     unplaced: list[str]
-    """The keys of the reference's parameters that the mapping neither reads nor calls unused."""
+    """The keys of the reference's weights that the mapping neither reads nor calls unused."""
     origin: Origin
+    sources: dict[str, Source]
+    read: Tensors
+    """The reference's weights that the rules read."""
 
     @classmethod
     def of(cls, checkpoint: Checkpoint, models: Models) -> Forward:
@@ -55,13 +61,17 @@ class Forward:
         )
         unset = [p for p in (port.saved_as if port else sources) if sources.get(p, KEEP) == KEEP]
         used = {key for name in read for key in loaded.keys[name]}
-        unplaced = [
-            key
-            for name, keys in loaded.keys.items()
-            if reference and name in reference.weights.trainable
-            for key in keys
-            if key not in used and not mapping.expects_unused(name)
-        ]
+        if reference:
+            unplaced = [
+                key
+                for name, keys in loaded.keys.items()
+                if name in reference.weights.tensors and not mapping.expects_unused(name)
+                if name in reference.weights.trainable or _is_statistic(name, loaded.tensors[name])
+                for key in keys
+                if key not in used
+            ]
+        else:
+            unplaced = _unexplained(checkpoint.tensors, models, used)
         left_out = {key: t for key, t in checkpoint.tensors.items() if key not in used}
         origin = Origin(
             mapping,
@@ -72,7 +82,9 @@ class Forward:
             spares_among(left_out),
         )
         kept = [path for path in unset if path not in unruled]
-        return cls(checkpoint, models, tensors, absent, unruled, kept, unplaced, origin)
+        return cls(
+            checkpoint, models, tensors, absent, unruled, kept, unplaced, origin, sources, read
+        )
 
     def require_complete(self) -> None:
         name, port = self.checkpoint.name, self.models.port
@@ -82,8 +94,8 @@ class Forward:
             unsure = " If the model has no such weight, give --port, so that parity can tell."
             raise CheckpointError(
                 f"{name} lacks {some(self.absent) or 'every weight'}, which the mapping reads."
-                f"{others} Check that the checkpoint is complete and is this model's, or give the "
-                f"port's weight the rule keep().{'' if self.models.reference else unsure}"
+                f"{others} Check that the checkpoint is complete and is this model's. "
+                f"{self._how_to_keep()}{'' if self.models.reference else unsure}"
             )
         if self.unruled:
             raise CheckpointError(
@@ -99,10 +111,45 @@ class Forward:
                 "or give the right config with --config."
             )
 
+        self.require_active_rules()
+        if self.unplaced:
+            reference = self.models.reference
+            user = f"{reference.name} uses" if reference else "the model may use"
+            raise CheckpointError(
+                f"No rule reads {some(self.unplaced)} of {name}, which {user}. Add rules, or give "
+                "--port without --mapping to have them found. If the port is right without those "
+                "weights, list them in the mapping's unused."
+            )
+
+    def require_active_rules(self) -> None:
+        port = self.models.port
+        paths = [*self.sources, *(port.aliases if port else ())]
+        for key, rule in self.models.mapping.rules.items():
+            if rule.names and all(template(key).match(path) is None for path in paths):
+                cause = (
+                    "the port has no weight of that name"
+                    if port
+                    else f"no layer is found for {', '.join(rule.names)}"
+                )
+                raise CheckpointError(
+                    f"The rule for {key} gives no tensor: {cause}. Correct it, with the layer's "
+                    "variable on both sides, or remove it."
+                )
+
+    def _how_to_keep(self) -> str:
+        absent = set(self.absent)
+        paths = some(p for p, source in self.sources.items() if absent & set(source.names))
+        aim = f"To leave the port's {paths or 'weights'} at their initial values, "
+        if not self.models.is_found:
+            return f'{aim}make their rules "keep()".'
+        return (
+            f"{aim}repeat this with --save-mapping rules.toml, which is written in spite of this "
+            'error, make their rules "keep()" there, and convert with --mapping rules.toml.'
+        )
+
     def notes(self) -> list[str]:
         port = self.models.port
         groups = {
-            "Left out, though the reference uses them, because no rule reads them": self.unplaced,
             "Left out, because the port has no place for them": [
                 key for key in self.origin.left_out if key not in self.unplaced
             ],
@@ -115,15 +162,40 @@ class Forward:
         return [*self.models.remarks(), *sentences]
 
 
+def _is_statistic(name: str, buffer: Tensor) -> bool:
+    return buffer.dtype in FLOATS and not is_old_buffer(name, buffer)
+
+
+def _unexplained(stored: Tensors, models: Models, used: Iterable[str]) -> list[str]:
+    """The keys that no rule reads and that may matter, as far as their names tell."""
+    mapping = models.mapping
+    keys = find_keys(stored, [*models.patterns, *mapping.unused])
+    known = {*used, *(key for name, key in keys.items() if mapping.expects_unused(name))}
+    return [
+        key
+        for key, tensor in stored.items()
+        if key not in known and not mapping.expects_unused(key) and not is_old_buffer(key, tensor)
+    ]
+
+
 def _load(checkpoint: Checkpoint, models: Models) -> tuple[Models, Loaded, list[str]]:
-    """Importing transformers takes seconds, so it is asked only if the names leave a doubt."""
+    """Importing transformers takes seconds, so it is asked only if there is a doubt."""
     stored, patterns = checkpoint.tensors, models.patterns
     if not models.reference:
         keys = find_keys(stored, patterns)
         absent = holes(keys, patterns)
-        if absent or not has_every_layer(keys, patterns, models.config):
+        loaded = Loaded.renaming(stored, keys)
+        is_plain = (
+            not absent
+            and has_every_layer(keys, patterns, models.config)
+            and not _unexplained(stored, models, keys.values())
+            and plainly_fit(loaded.tensors, models.config or {})
+        )
+        if not is_plain:
             models = models.with_likely_reference()
         if not models.reference:
-            return models, Loaded.renaming(stored, keys), absent
+            if not is_plain and (base := models.base_model()):
+                base.require_shapes(base.load(stored).tensors, checkpoint.name)
+            return models, loaded, absent
     assert models.reference
     return models, models.reference.load(stored), []

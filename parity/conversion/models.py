@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from parity.conversion.names import find_keys, numbers_named
+from parity.conversion.heads import Heads
+from parity.conversion.names import find_keys
 from parity.conversion.tensors import Inventory, Tensor, Tensors, same_bits
 from parity.errors import CheckpointError
 from parity.migration.mapping import WeightMapping
 from parity.migration.sources import Source, Term
 from parity.migration.templates import template
 from parity.wording import some
-
-_HEADS = re.compile(r"head|groups?(_num)?$")
 
 
 @dataclass(frozen=True)
@@ -81,6 +79,11 @@ class Models:
     reference: Reference | None = None
     port: Inventory | None = None
     notes: tuple[str, ...] = field(default=())
+    trial: Callable[[], bool] | None = None
+    """Runs the port with a mapping that was given. It raises if the mapping is wrong, and gives
+    False if running cannot tell."""
+    is_found: bool = False
+    """The mapping was found for this very config."""
 
     @property
     def patterns(self) -> list[str]:
@@ -118,22 +121,41 @@ class Models:
                 best, most = candidate, len(read)
         return replace(self, reference=best)
 
-    def remarks(self) -> list[str]:
-        """The notes, and a warning if the rules count other heads than the config has."""
-        notes = [*self.notes, *self.mapping.notes]
-        heads = numbers_named(self.config, _HEADS)
-        heads |= {a + b for a in heads for b in heads}  # queries and keys that turn together
-        rules = [name for name, rule in self.mapping.rules.items() if _counts(rule) - heads]
-        if heads and rules:
-            notes.append(
-                f"The rules for {some(rules, 3)} count heads or groups that the config does not. "
-                "A mapping that was found for other heads puts rows in the wrong order."
+    def base_model(self) -> Reference | None:
+        """transformers' own for the config, for when no class has the names that the rules read."""
+        if not self.config or not self.config.get("model_type"):
+            return None
+        from parity.frameworks import transformers_weights
+
+        return next(transformers_weights.candidates(self.config), None)
+
+    def require_right_rules(self, sources: Mapping[str, Source], tensors: Tensors) -> list[str]:
+        """Raise if the rules put rows in the wrong order. Returns notes on what stays in doubt.
+
+        ``tensors`` are the reference's, whose shapes must suit the rules.
+        """
+        if self.is_found or (self.trial and self.trial()):
+            return []
+        heads = Heads.of(self.config)
+        if misfits := heads.misfits(sources, tensors):
+            first, words = next(iter(misfits.items()))
+            counts = " and ".join(map(str, sorted(heads.counts, reverse=True)))
+            remedy = (
+                "If the rules are meant, mend the port, so that running it can confirm them."
+                if self.trial
+                else "If the rules are meant, give --port, so that running it can confirm them."
             )
-        return notes
+            raise CheckpointError(
+                f"The mapping was made for other heads, and would put the rows of "
+                f"{some(misfits, 3)} in the wrong order: the rule for {first} has {words}, and the "
+                f"config counts {counts}. Correct the rules, or give --port without --mapping to "
+                f"have them found for this config. {remedy}"
+            )
+        unconfirmed = (
+            "Running the port did not confirm the mapping, and found no better one. parity check "
+            "names the port's fault."
+        )
+        return [unconfirmed] if self.trial else []
 
-
-def _counts(rule: Source) -> set[int]:
-    terms = [part for part in rule.parts if isinstance(part, Term)]
-    steps = [rule, *rule.steps, *(step for term in terms for step in term.steps)]
-    counts = [getattr(step, name, 1) for step in steps for name in ("heads", "groups")]
-    return {count for count in counts if isinstance(count, int) and count > 1}
+    def remarks(self) -> list[str]:
+        return [*self.notes, *self.mapping.notes]

@@ -7,12 +7,16 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
+from parity.conversion.tensors import Tensor
 from parity.migration.templates import template
 
 _OLD_NORM = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
 _OPTIMIZER = re.compile(
     r"(^|\.)(moment[12s]?|adam_[mv]|lamb_[mv]|vhat|accum|stat|mean_(square|grad)|accu_grads"
     r"|(max_)?exp_avg(_sq)?)\."
+)
+_OLD_BUFFER = re.compile(
+    r"(^|\.)(masked_bias|causal_mask|position_ids|inv_freq|num_batches_tracked)$"
 )
 _DEPTH = re.compile(r"(layers?|depth|blocks)$")
 
@@ -66,6 +70,12 @@ def has_every_layer(names: Collection[str], patterns: Iterable[str], config: Any
             stacks[stem].update(map(template(stem).fill, found))
     depths = numbers_named(config, _DEPTH)
     return all(len(layers) in depths for layers in stacks.values())
+
+
+def is_old_buffer(key: str, tensor: Tensor) -> bool:
+    """Whether it is a mask, a counter or a table that models compute for themselves."""
+    is_mask = key.endswith(".bias") and len(tensor.shape) == 4 and tensor.shape[:2] == (1, 1)
+    return (is_mask and bool(re.search(r"att\w*\.bias$", key))) or bool(_OLD_BUFFER.search(key))
 
 
 def numbers_named(config: Any, words: re.Pattern[str]) -> set[int]:

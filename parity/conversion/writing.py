@@ -55,6 +55,8 @@ def write(
         names = models.mapping.checkpoint_names(there.tensors)
         tensors = {names[path]: tensor.to(dtype, path) for path, tensor in there.tensors.items()}
         left_out, notes = there.origin.left_out, there.notes()
+        notes += models.require_right_rules(there.sources, there.read)
+        notes += _dtype_notes(tensors, models) if dtype is None else []
         if target.path.suffix == ckpt_format.SUFFIX:
             content = ckpt_format.encode(tensors, str(there.origin))
         else:
@@ -66,6 +68,17 @@ def write(
     return Conversion(
         target.path, models.mapping, len(tensors), total, written, tuple(left_out), tuple(notes)
     )
+
+
+def _dtype_notes(tensors: Tensors, models: Models) -> list[str]:
+    if not models.port:
+        return []
+    written, own = main_dtype(tensors.values()), main_dtype(models.port.tensors.values())
+    note = (
+        f"The weights are {written}, and the port's parameters are {own}. Give --dtype {own} to "
+        "write them as the port holds them."
+    )
+    return [] if written == own else [note]
 
 
 def _nbytes(tensors: Tensors) -> int:

@@ -47,6 +47,8 @@ class Counterparts:
                 raise UsageError("The mapping has no rules. Leave it out to have one found.")
             mapping = replace(given, saved_as=given.saved_as or (mapping or given).saved_as)
         fields = self._fields(source, origin, back)
+        if back and fields and not (origin and origin.config == fields):
+            self._require_model_type(fields)
         if self.port is None and mapping and (fields or origin or not back):
             return Models(mapping, fields)
         if self.port is None and fields is None:
@@ -57,6 +59,14 @@ class Counterparts:
         self.progress("building the port")
         self.set_up()
         return self._with_port(source, fields, mapping)
+
+    def _require_model_type(self, fields: Fields) -> None:
+        if _is_place(self.config) and not fields.get("model_type"):
+            raise UsageError(
+                f"{self.config} has no model_type, so from_pretrained would reject a folder with "
+                "it. It may be the port's own config. Give --config the reference's config.json, "
+                "folder or hub name."
+            )
 
     def _fields(self, source: Place, origin: Origin | None, back: bool) -> Fields | None:
         if is_config(self.config):
@@ -88,6 +98,7 @@ class Counterparts:
         from parity.harness import routing
         from parity.harness.cases import Case
         from parity.harness.mappings import mapping_for
+        from parity.harness.trials import confirms
 
         declared = sized = self._declared(source, fields)
         notes = []
@@ -98,13 +109,20 @@ class Counterparts:
         elif is_config(declared.config):
             fields = plain_fields(declared.config)
             notes.append(f"{source} has no config, so that of port {declared.name!r} was used.")
+        is_found = mapping is None
         if mapping is None:
             self.progress("finding the mapping")
             with mindspore_side.fresh_state(), torch_side.one_thread():
                 _require_moves_only(declared)
                 mapping = mapping_for(sized, sized.config)
         reference = transformers_weights.reference_of(Case(sized).build_reference())
-        models = Models(mapping, fields, reference, notes=tuple(notes))
+        rules = mapping
+
+        def trial() -> bool:
+            self.progress("trying the mapping")
+            return confirms(sized, rules)
+
+        models = Models(rules, fields, reference, None, tuple(notes), trial, is_found)
         return models.with_port(mindspore_weights.inventory(Case(sized).build_port()))
 
     def _declared(self, source: Place, fields: Fields | None) -> Port:

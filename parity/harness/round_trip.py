@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +35,7 @@ def faults(case: Case, mapping: WeightMapping, folder: Path) -> Iterator[str]:
         storable = {name: t for name, t in weights.tensors.items() if t.dtype in DTYPES}
         original.write(safetensors_format.encode(storable, {"format": "pt"}))
         models = Models(mapping, None, Reference(type(model).__name__, weights))
+    models = replace(models, is_found=True)
     for suffix in PORT_SUFFIXES:
         port = port if suffix == PORT_SUFFIXES[0] else case.build_unloaded()[1]
         models = models.with_port(mindspore_weights.inventory(port))

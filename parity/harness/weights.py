@@ -101,7 +101,12 @@ def compare_checkpoints(
     theirs = open_checkpoint(source)
     if theirs.framework == "mindspore" or ours.framework == "torch":
         raise UsageError("Give the reference's checkpoint first, and the MindSpore one second.")
-    there = Forward.of(theirs, known.models(source, ours.origin))
+    # The mapping that the checkpoint keeps may be the very fault, so a port goes by its own.
+    origin = ours.origin if known.port is None else None
+    there = Forward.of(theirs, known.models(source, origin))
+    if not there.absent:
+        there.require_active_rules()
+    doubts = there.models.require_right_rules(there.sources, there.read)
     mapping, port = there.models.mapping, there.models.port
     keys = port_keys(ours, mapping)
     held = {path: ours.tensors[key] for path, key in keys.items()}
@@ -120,7 +125,7 @@ def compare_checkpoints(
         *differences(there.tensors, held, floats),
     ]
     compared = len(there.tensors.keys() & held.keys())
-    return WeightDifferences(str(converted), compared, tuple(found), tuple(there.notes()))
+    return WeightDifferences(str(converted), compared, tuple(found), (*there.notes(), *doubts))
 
 
 @dataclass(frozen=True)
