@@ -240,6 +240,13 @@ def test_the_advice_for_a_missing_pooler_works(capsys):
         assert "keeps its initial values" in capsys.readouterr().out
 
 
+def test_a_task_head_beside_the_base_model_is_left_out_without_asking_transformers(monkeypatch):
+    transformers.BertForPreTraining(bert.PORT.config).save_pretrained("hf")
+    mapping = parity.convert("hf", "a.ckpt").mapping
+    monkeypatch.delattr("parity.frameworks.transformers_weights.candidates")
+    assert "cls.seq_relationship.bias" in parity.convert("hf", "b.ckpt", mapping=mapping).left_out
+
+
 def test_another_dtype_than_the_port_s_is_noted():
     port = gated()
     save_file(Gated().bfloat16().state_dict(), "ref.safetensors")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from parity.conversion.applying import made
@@ -166,15 +166,25 @@ def _is_statistic(name: str, buffer: Tensor) -> bool:
     return buffer.dtype in FLOATS and not is_old_buffer(name, buffer)
 
 
-def _unexplained(stored: Tensors, models: Models, used: Iterable[str]) -> list[str]:
-    """The keys that no rule reads and that may matter, as far as their names tell."""
+def _unexplained(stored: Tensors, models: Models, used: Collection[str]) -> list[str]:
+    """The keys that no rule reads and that may matter, as far as their names tell.
+
+    If the rules read a model that lies under a prefix, what lies beside it is a task head.
+    """
     mapping = models.mapping
     keys = find_keys(stored, [*models.patterns, *mapping.unused])
     known = {*used, *(key for name, key in keys.items() if mapping.expects_unused(name))}
+    prefixes = {
+        ".".join(key.split(".")[: -name.count(".") - 1])
+        for name, key in keys.items()
+        if key in used
+    }
+    inside = f"{prefixes.pop()}." if len(prefixes) == 1 and "" not in prefixes else ""
     return [
         key
         for key, tensor in stored.items()
-        if key not in known and not mapping.expects_unused(key) and not is_old_buffer(key, tensor)
+        if key.startswith(inside) and key not in known
+        if not mapping.expects_unused(key) and not is_old_buffer(key, tensor)
     ]
 
 
@@ -188,7 +198,7 @@ def _load(checkpoint: Checkpoint, models: Models) -> tuple[Models, Loaded, list[
         is_plain = (
             not absent
             and has_every_layer(keys, patterns, models.config)
-            and not _unexplained(stored, models, keys.values())
+            and not _unexplained(stored, models, set(keys.values()))
             and plainly_fit(loaded.tensors, models.config or {})
         )
         if not is_plain:
