@@ -40,7 +40,9 @@ def search(course: Course) -> Walk:
     # A sound layer showed what a faulty one before it could not.
     course.habits.update(habits)
     course.conceded.clear()
-    return _Search(course).run()
+    again = _Search(course).run()
+    is_worse = len(again.loader.progress.landmarks) < len(progress.landmarks)
+    return walk if is_worse or len(again.loader.progress.doubts) > len(progress.doubts) else again
 
 
 @dataclass(order=True)
