@@ -25,17 +25,18 @@ from parity import WeightMapping
 WIDTH, INNER, HEADS, VOCABULARY = 2048, 5632, 16, 32000
 Q, K, V, OUT = (f"model.layers.{{n}}.self_attn.{part}_proj.weight" for part in "qkvo")
 GATE, UP, DOWN = (f"model.layers.{{n}}.mlp.{part}_proj.weight" for part in ("gate", "up", "down"))
-NORM = "model.layers.{n}.input_layernorm.weight"
+NORMS = [f"model.layers.{{n}}.{part}_layernorm.weight" for part in ("input", "post_attention")]
 LAYER = {
     **dict.fromkeys((Q, K, V, OUT), (WIDTH, WIDTH)),
     **dict.fromkeys((GATE, UP), (INNER, WIDTH)),
     DOWN: (WIDTH, INNER),
-    NORM: (WIDTH,),
+    **dict.fromkeys(NORMS, (WIDTH,)),
 }
 ENDS = dict.fromkeys(("model.embed_tokens.weight", "lm_head.weight"), (VOCABULARY, WIDTH))
+ENDS["model.norm.weight"] = (WIDTH,)
 
 RENAMED = {f"net.{name}": name for name in (*ENDS, *LAYER)}
-REST = {f"net.{name}": name for name in (*ENDS, NORM)}
+REST = {f"net.{name}": name for name in (*ENDS, *NORMS)}
 ROTARY = f"rotary_pairs({HEADS})"
 MAPPINGS = {
     "renamed": RENAMED,
@@ -81,9 +82,17 @@ def make_checkpoint(folder, gigabytes, shard_megabytes, dtype):
         save_file({name: tensor.clone() for name, tensor in shard.items()}, folder / file)
         places.update(dict.fromkeys(shard, file))
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
-    (folder / "config.json").write_text(
-        json.dumps({"model_type": "llama", "num_hidden_layers": layers})
-    )
+    config = {
+        "model_type": "llama",
+        "architectures": ["LlamaForCausalLM"],
+        "num_hidden_layers": layers,
+        "hidden_size": WIDTH,
+        "intermediate_size": INNER,
+        "num_attention_heads": HEADS,
+        "num_key_value_heads": HEADS,
+        "vocab_size": VOCABULARY,
+    }
+    (folder / "config.json").write_text(json.dumps(config))
 
 
 def measured(work):

@@ -12,6 +12,8 @@ import numpy as np
 
 from parity.capture.inputs import Feed, Inputs
 from parity.comparison import collector_paused, require_models
+from parity.configs.reading import is_config
+from parity.conversion.heads import Heads
 from parity.errors import CheckpointError, UsageError, WeightWarning, suggest
 from parity.matching.settling import Finding
 from parity.migration.mapping import Rules, WeightMapping
@@ -78,6 +80,7 @@ class Transfer:
                 "take, so that it can find the rest by running them."
             )
         if inputs is None:
+            _require_same_heads(reference, theirs, forced)
             found = Finding({entry: forced.get(entry, KEEP) for entry in ours.entries})
         else:
             found = _find(theirs, ours, inputs, forced, keep_names)
@@ -148,6 +151,19 @@ def _find(
                 )
                 return replace(found, surprises=[surprise])
     return found
+
+
+def _require_same_heads(model: Any, theirs: TorchAdapter, forced: dict[Entry, Source]) -> None:
+    """Without inputs, only the config can show that a mapping was made for another model."""
+    config = getattr(model, "config", None)
+    heads = Heads.of(config.to_dict() if config is not None and is_config(config) else {})
+    sources = {entry.name: source for entry, source in forced.items()}
+    for name, words in heads.misfits(sources, {e.name: e.shape for e in theirs.entries}).items():
+        raise CheckpointError(
+            f"The rule for {name} has {words}, which does not suit the heads in the reference's "
+            "config. Find the mapping again for this model. If the rule is meant, give inputs, so "
+            "that running the port can confirm it."
+        )
 
 
 def _require_values(reference: TorchAdapter) -> None:

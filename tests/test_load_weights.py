@@ -139,6 +139,14 @@ def test_dummy_ids_hide_nothing(attention):
     parity.assert_parity(reference, port, inputs)
 
 
+def test_a_mapping_for_other_heads_is_refused():
+    mapping = parity.load_weights(*fused.build(Layout(groups=3, qkv=3)))
+    reference, port, _ = fused.build(Layout(groups=3, qkv=3))
+    reference.config.num_attention_heads, reference.config.num_key_value_heads = 2, 1
+    with pytest.raises(parity.CheckpointError, match="groups = 3, which does not suit the heads"):
+        parity.load_weights(reference, port, rules=mapping)
+
+
 def two_ways():
     reference = module(
         lambda s, x: s.key(x).tanh() + s.value(x), key=tnn.Linear(16, 8), value=tnn.Linear(16, 8)

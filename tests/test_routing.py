@@ -6,6 +6,7 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 import transformers
 
@@ -192,3 +193,8 @@ def test_a_misspelt_vouch_and_an_existing_output(tmp_path, capsys):
     command = ["config", str(tmp_path), "-o", str(tmp_path / "mine.json")]
     assert (main(command), (tmp_path / "mine.json").read_text()) == (2, "mine")
     assert main([*command, "--overwrite"]) == 0
+
+
+def test_declared_inputs_that_do_not_fit_a_shrunk_model_raise_no_false_alarm():
+    declared = replace(gpt2.PORT, inputs={"input_ids": np.full((1, 200), 40_000)})
+    assert not parity.translate_config(transformers.GPT2Config(), declared).errors

@@ -11,7 +11,6 @@ import numpy as np
 
 from parity.configs.names import spelling
 from parity.conversion.names import numbers_named
-from parity.conversion.tensors import Tensors
 from parity.migration.operations import Part, RotaryPairs, Step
 from parity.migration.sources import Source, Term
 from parity.records import Shape
@@ -51,14 +50,13 @@ class Heads:
                 fused[(count + 2 * keys) * size] = {part * size for part in parts}
         return cls(numbers_named(config, _COUNTS), sizes, numbers_named(config, _EXPERTS), fused)
 
-    def misfits(self, sources: Mapping[str, Source], tensors: Tensors) -> dict[str, str]:
+    def misfits(self, sources: Mapping[str, Source], shapes: Mapping[str, Shape]) -> dict[str, str]:
         """For each port weight whose rule cannot belong to these heads, the words that cannot."""
         found = {}
         for path, source in sources.items() if self.counts else ():
-            if source.names and all(name in tensors for name in source.names):
-                shapes = {name: tensors[name].shape for name in source.names}
-                if words := next(self._misfits(source, shapes), None):
-                    found[path] = words
+            is_known = source.names and all(name in shapes for name in source.names)
+            if is_known and (words := next(self._misfits(source, shapes), None)):
+                found[path] = words
         return found
 
     def _misfits(self, source: Source, shapes: Mapping[str, Shape]) -> Iterator[str]:

@@ -137,7 +137,7 @@ class Models:
         if self.is_found or (self.trial and self.trial()):
             return []
         heads = Heads.of(self.config)
-        if misfits := heads.misfits(sources, tensors):
+        if misfits := heads.misfits(sources, {name: t.shape for name, t in tensors.items()}):
             first, words = next(iter(misfits.items()))
             counts = " and ".join(map(str, sorted(heads.counts, reverse=True)))
             remedy = (

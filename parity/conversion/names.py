@@ -83,7 +83,7 @@ def numbers_named(config: Any, words: re.Pattern[str]) -> set[int]:
     numbers = set()
     for name, value in config.items() if isinstance(config, Mapping) else ():
         numbers |= numbers_named(value, words)
-        if words.search(name):
+        if words.search(str(name)):
             numbers |= {
                 n for n in (value if isinstance(value, list) else [value]) if type(n) is int
             }

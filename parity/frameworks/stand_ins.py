@@ -13,6 +13,8 @@ import numpy as np
 from parity.frameworks.mindspore_side import MindSporeAdapter
 from parity.records import Array, Entry
 
+_VIEWS = ("Reshape", "Transpose", "ExpandDims", "Squeeze")
+
 
 def running_dtype(port: MindSporeAdapter, dtype: str) -> str:
     """The CPU has almost no bfloat16 kernels."""
@@ -20,14 +22,15 @@ def running_dtype(port: MindSporeAdapter, dtype: str) -> str:
 
 
 def operators(listener: Callable[[Any], None]) -> AbstractContextManager[Any]:
-    """A context in which the listener sees each operator's result, from MindSpore 2.10 on."""
+    """A context in which the listener sees each new result, from MindSpore 2.10 on."""
     if not hasattr(ms, "MsDispatchMode"):
         return nullcontext()
 
     class Listening(ms.MsDispatchMode):
         def __ms_dispatch__(self, func: Any, args: Any, kwargs: Any = None) -> Any:
             result = func(*args, **(kwargs or {}))
-            listener(result)
+            if not func.name.startswith(_VIEWS):
+                listener(result)
             return result
 
     return Listening()

@@ -151,7 +151,11 @@ class Probe:
         inputs, config = self._port.inputs, copy.deepcopy(config)
         if isinstance(inputs, Text):
             return stock_inputs(inputs, config, reference, cell)
-        return inputs(config) if callable(inputs) else inputs
+        with suppress(Exception), quietly():  # the declared ones may be too long for a shrunk model
+            given = inputs(config) if callable(inputs) else inputs
+            _run(torch_side.TorchAdapter(reference), given)
+            return given
+        return stock_inputs(Text(), config, reference, cell)
 
     def _outputs(self, config: Any, inputs: Any) -> tuple[Any, list[Array]]:
         """The shapes of the reference's weights, and what it returns with seeded ones."""

@@ -75,7 +75,8 @@ class AttentionWatcher:
             use.attention = use.attention or attention
         inputs = [use.inputs[0] for use in uses if use.role == "matrix" and use.inputs]
         is_idle = keys == 1 or bool(inputs and all(_repeats(given, keys) for given in inputs))
-        self._survey.is_idle |= is_idle
+        if self._survey.is_idle is None:
+            self._survey.is_idle = is_idle
         return not is_idle
 
     def _uses_in(self, mask: int) -> Iterator[Use]:

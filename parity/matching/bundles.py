@@ -58,13 +58,18 @@ class Bundles:
         for bundle in sorted(map(Bundle.of, found), key=lambda bundle: bundle.bits & -bundle.bits):
             if not bundle.uses & bundle.upstream:
                 self._by_size[math.prod(bundle.shape)].append(bundle)
-        self._by_shape: dict[Shape, list[Bundle]] = {}
+        self._by_shape: dict[Shape, list[list[Bundle]]] = {}
 
-    def fitting(self, shape: Shape) -> list[Bundle]:
-        """In the order of the reference's pass."""
+    def fitting(self, shape: Shape) -> list[list[Bundle]]:
+        """In the order of the reference's pass, as chains: each bundle is behind the one before."""
         if shape not in self._by_shape:
-            sized = self._by_size[math.prod(shape)]
-            self._by_shape[shape] = [bundle for bundle in sized if fits(bundle.shape, shape)]
+            chains: list[list[Bundle]] = []
+            for bundle in self._by_size[math.prod(shape)]:
+                if fits(bundle.shape, shape):
+                    if not chains or chains[-1][-1].upstream & ~bundle.upstream:
+                        chains.append([])
+                    chains[-1].append(bundle)
+            self._by_shape[shape] = chains
         return self._by_shape[shape]
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from parity.records import Entry
@@ -46,7 +47,7 @@ class Decision:
     load: int
     """How many weights had been loaded before."""
 
-    @property
+    @cached_property
     def rivals(self) -> int:
         """A right tensor rules out the others only if it depends on these as well."""
         mask = self.uses

@@ -45,6 +45,7 @@ _LEAF = re.compile(r"(?<![^.])(gamma|beta|embedding_table|embedding_weight|movin
 _TORCH_LEAVES = {"beta": "bias", "moving_mean": "running_mean", "moving_variance": "running_var"}
 
 
+@lru_cache(maxsize=1 << 15)
 def vector_role(name: str) -> Role | None:
     words = set(re.findall(r"[a-z]+", name.rpartition(".")[2].lower()))
     return next((role for role, signs in _ROLES.items() if words & signs), None)

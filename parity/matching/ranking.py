@@ -109,16 +109,20 @@ class Ranking:
         matrices, vectors = self._matrices & waiting, self._vectors & waiting
         left_out = taken.passed & ~taken.uses
         pin, rank = self._pinned.get(entry), 0
-        for bundle in self._bundles.fitting(entry.shape):
-            if bundle.bits & taken.pieces or (pin and bundle.pieces[0].term.name != pin):
-                continue
-            cost = min((bundle.upstream & matrices).bit_count(), 3) + min(0.15 * rank, 0.9)
-            cost += 0.4 * min((bundle.upstream & vectors).bit_count(), 3)
-            if bundle.uses & left_out:
-                cost += 1.5
-            elif not (bundle.pieces[0].use.follows or bundle.upstream & matrices):
-                rank += 1
-            found.append((cost, bundle))
+        for chain in self._bundles.fitting(entry.shape):
+            for bundle in chain:
+                if bundle.bits & taken.pieces or (pin and bundle.pieces[0].term.name != pin):
+                    continue
+                skipped = (bundle.upstream & matrices).bit_count()
+                if skipped > 3 and len(found) >= _MOST_BUNDLES:
+                    break
+                cost = min(skipped, 3) + min(0.15 * rank, 0.9)
+                cost += 0.4 * min((bundle.upstream & vectors).bit_count(), 3)
+                if bundle.uses & left_out:
+                    cost += 1.5
+                elif not (bundle.pieces[0].use.follows or skipped):
+                    rank += 1
+                found.append((cost, bundle))
         return sorted(found, key=lambda candidate: candidate[0])[:_MOST_BUNDLES]
 
     def next_uses(self, source: Source, taken: Taken) -> list[Bundle]:

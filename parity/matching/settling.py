@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from parity.errors import CheckpointError
+from parity.matching.course import Progress
 from parity.matching.decisions import Decision
 from parity.matching.exchanges import undo_exchanges
 from parity.matching.leftovers import CLEARLY_NEARER, Leftovers
@@ -63,7 +64,7 @@ def settle(
     }
     for entry in [e for e in ours if e.trainable and sources.get(e) == KEEP and e not in forced]:
         problems[entry] = _nothing_fits(entry, spare)
-    for decision in filter(lambda d: _is_untested(d, walk), walk.loader.progress.open):
+    for decision in _untested(walk):
         labels = [option.label for option in (decision.chosen, *decision.others)]
         problems.setdefault(decision.entry, _either(decision.entry, labels))
     if lines := [line for entry, line in problems.items() if entry not in head]:
@@ -123,19 +124,26 @@ def _task_head(
     return tail if loaded and any(map(is_matrix, tail)) and not (theirs or is_layer) else []
 
 
-def _is_untested(decision: Decision, walk: Walk) -> bool:
-    """Whether no tensor depended on it, and neither names nor the rest of the pass settle it."""
-    if not decision.uses & ~walk.loader.progress.tested:
-        return False
-    taken, chosen = walk.loader.progress.taken, decision.chosen
-    if decision.key[1] != "source":
-        alike = [d for d in walk.loader.decisions.made.values() if d.kinds[0] == decision.kinds[0]]
-        return not any(not d.uses & ~walk.loader.progress.tested for d in alike)
+def _untested(walk: Walk) -> list[Decision]:
+    """Those on which no tensor depended, and which neither another layer nor names settle."""
+    progress = walk.loader.progress
+    made = walk.loader.decisions.made.values()
+    shown = {(d.kinds[0], d.chosen.kind) for d in made if not d.uses & ~progress.tested}
+    return [
+        decision
+        for decision in progress.open
+        if (decision.kinds[0], decision.chosen.kind) not in shown
+        and (decision.key[1] != "source" or _has_rival(decision, progress))
+    ]
+
+
+def _has_rival(decision: Decision, progress: Progress) -> bool:
+    chosen = decision.chosen
     return any(
         option.uses
         and option.cost < chosen.cost + 1.2
         and option.unlikeness < chosen.unlikeness + CLEARLY_NEARER
-        and not (option.uses & taken.uses and not option.uses & ~walk.loader.progress.tested)
+        and not (option.uses & progress.taken.uses and not option.uses & ~progress.tested)
         for option in decision.others
     )
 

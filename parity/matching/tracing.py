@@ -96,7 +96,7 @@ class _Tracer:
                 moments = Moments.of(self._reference.to_numpy(tensor))
                 scored = flow.nearest * bool(flow.head)
                 landmark = Landmark(moments, flow.upstream, flow.behind, scored)
-                self._survey.results[tensor.numel()].append(landmark)
+                self._survey.add(tensor.numel(), landmark)
             self._set(tensor, replace(flow))
 
     def finish(self, result: Any) -> Survey:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left, bisect_right, insort
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -13,7 +14,7 @@ from parity.matching.closeness import Activation, is_telling
 from parity.matching.names import Role
 from parity.migration.operations import Groups
 from parity.migration.sources import Term
-from parity.records import Entry, Moments, Shape
+from parity.records import SAME_MOMENTS, Entry, Moments, Shape
 from parity.trees import Slot
 
 
@@ -93,12 +94,23 @@ class Survey:
     """Each with its key."""
     tables: dict[Slot, int] = field(default_factory=dict)
     """For each input of ids, the rows of the table that it indexes."""
-    is_idle: bool = False
-    """Whether some attention had nothing to choose between."""
+    is_idle: bool | None = None
+    """Whether the first attention had nothing to choose between."""
     results: dict[int, list[Landmark]] = field(default_factory=lambda: defaultdict(list))
-    """Every operator's result, by size."""
+    """Every operator's result, by size and in the order of magnitude."""
+
+    def add(self, size: int, landmark: Landmark) -> None:
+        if is_telling(landmark.moments):
+            insort(self.results[size], landmark, key=_rms)
 
     def recognise(self, size: int, moments: Moments) -> Landmark | None:
-        """The tensor with these numbers, if the reference made one."""
-        found = (known for known in self.results.get(size, ()) if moments.near(known.moments))
-        return next(found, None) if is_telling(moments) else None
+        """The earliest tensor with these numbers, if the reference made one."""
+        known, slack = self.results.get(size, []), SAME_MOMENTS * moments.rms
+        start = bisect_left(known, moments.rms - slack, key=_rms)
+        near = known[start : bisect_right(known, moments.rms + slack, key=_rms)]
+        found = [other for other in near if is_telling(moments) and moments.near(other.moments)]
+        return min(found, key=lambda landmark: landmark.upstream, default=None)
+
+
+def _rms(landmark: Landmark) -> float:
+    return landmark.moments.rms
