@@ -99,8 +99,8 @@ def test_a_mapping_for_other_heads_is_refused_in_both_directions():
 )
 def test_which_counts_belong_to_a_config(rule, rows, fits):
     heads = Heads.of({"hidden_size": 96, "num_attention_heads": 12, "num_key_value_heads": 6})
-    tensors = {"w": Tensor("float32", (rows, 4), lambda: None)}
-    assert (not heads.misfits(parity.WeightMapping.of({"p": rule}).rules, tensors)) == fits
+    rules = parity.WeightMapping.of({"p": rule}).rules
+    assert (not heads.misfits(rules, {"w": (rows, 4)})) == fits
 
 
 class Gated(torch.nn.Module):

@@ -11,8 +11,12 @@ from mindspore import nn, ops
 from torch import nn as tnn
 
 import parity
+from parity.harness.cases import Case
+from parity_models.bert.model import Bert
+from parity_models.gpt2.model import GPT2
 from tests.zoo import convolutional, culprits, decoder, encoder, fused, plain, rotary, seeded
 from tests.zoo.fused import Layout
+from tests.zoo.loading import bare, drawn, same, scrambled, values
 from tests.zoo.quick import X, cell, module
 
 pytestmark = pytest.mark.filterwarnings("error::parity.WeightWarning", "ignore:No candidate")
@@ -31,28 +35,6 @@ LAYOUTS = {
     "columns": Layout(groups=6, columns=True),
     "everything": Layout(groups=3, qkv=3, order="kqv", gated="rows", pairs=True, columns=True),
 }
-
-
-def values(port):
-    return {name: p.asnumpy().copy() for name, p in port.parameters_and_names()}
-
-
-def scrambled(port):
-    for parameter in port.get_parameters():
-        parameter.set_data(ms.Tensor(np.random.default_rng(0).random(parameter.shape, np.float32)))
-    return port
-
-
-def same(first, second):
-    return first.keys() == second.keys() and all(np.array_equal(first[n], second[n]) for n in first)
-
-
-def bare(*shape, **options):
-    return ms.Parameter(ms.Tensor(np.zeros(shape, "f")), **options)
-
-
-def drawn(*shape):
-    return tnn.Parameter(torch.randn(shape))
 
 
 def agrees(reference, port, inputs, **options):
@@ -167,8 +149,6 @@ def test_code_outweighs_names_with_a_warning():
 
 
 def test_a_declared_port_that_keeps_every_name_is_loaded_by_name():
-    from parity.harness.cases import Case
-
     declared = parity.Port(
         "crossed", reference=lambda: two_ways()[0], port=lambda: two_ways()[1], inputs=(X,)
     )
@@ -273,8 +253,6 @@ def small_bert(kind):
 
 
 def test_a_head_that_only_the_reference_has():
-    from parity_models.bert.model import Bert
-
     reference, inputs = small_bert(transformers.BertForSequenceClassification)
     port = Bert(reference.config)
     with pytest.warns(parity.WeightWarning, match="no place for classifier.weight"):
@@ -285,8 +263,6 @@ def test_a_head_that_only_the_reference_has():
 
 
 def test_a_head_that_only_the_port_has():
-    from parity_models.bert.model import Bert
-
     reference, inputs = small_bert(transformers.BertModel)
     port = cell(
         lambda s, input_ids, attention_mask: s.last(s.body(input_ids, attention_mask)[1]),
@@ -397,101 +373,8 @@ def test_a_cell_that_leaves_more_behind_than_its_result():
     parity.assert_parity(reference, port, X)
 
 
-def with_spares(their_names, our_names):
-    reference = module(lambda s, x: s.fc(x), fc=tnn.Linear(16, 8))
-    for name in their_names:
-        setattr(reference, name, drawn(5))
-    spares = {name: bare(5) for name in our_names}
-    return reference, cell(lambda s, x: s.dense(x), dense=nn.Dense(16, 8), **spares), X
-
-
-def test_weights_that_no_input_reaches_go_by_their_names():
-    reference, port, inputs = with_spares(["mask_token", "cls_token"], ["class_tok", "mask"])
-    assert "never read" in parity.load_weights(reference, port, inputs).notes[0]
-    assert np.array_equal(port.mask.asnumpy(), reference.mask_token.detach().numpy())
-
-
-def one_token():
-    reference, port, _ = fused.build(Layout(groups=6))
-    return reference, port, {name: np.ones((2, 1), int) for name in ("input_ids", "attention_mask")}
-
-
-def wrong_width():
-    reference = tnn.Sequential(tnn.Linear(16, 24), tnn.Linear(24, 8))
-    return reference, nn.SequentialCell(nn.Dense(16, 20), nn.Dense(20, 8)), X
-
-
-def one_block_more():
-    reference, port, inputs = plain.build()
-    del reference.layers[2]
-    return reference, port, inputs
-
-
-def overflowing():
-    reference = tnn.Linear(16, 8)
-    reference.weight.data[3, 3] = 1e6
-    return reference, nn.Dense(16, 8, dtype=ms.float16), X
-
-
-def crashing():
-    reference = tnn.Sequential(tnn.Linear(16, 16), tnn.Linear(16, 16))
-    return reference, cell(lambda s, x: 1 / 0, p=nn.Dense(16, 16), q=nn.Dense(16, 16)), X
-
-
-@pytest.mark.parametrize(
-    ("build", "words"),
-    [
-        (lambda: with_spares("ab", "cd"), r"c \(5,\) could be: a; b"),
-        (lambda: with_spares("", "c"), r"c \(5,\) fits no weight"),
-        (one_token, r"(?s)fan.a.weight .* could be: .*q_proj.*k_proj.*several tokens"),
-        (wrong_width, r"0.weight \(20, 16\) fits no weight.* 0.weight \(24, 16\)"),
-        (one_block_more, "steps.2.gaze.parts.0.weight"),
-        (overflowing, "float16, and its values reach 1e\\+06"),
-        (crashing, r"(?s)p.weight .* could be: 0.weight; 1.weight.*ZeroDivisionError"),
-    ],
-)
-def test_what_cannot_be_settled_is_an_error_and_changes_nothing(build, words):
-    reference, port, inputs = build()
-    ours, theirs = values(port), [p.clone() for p in reference.parameters()]
-    with pytest.raises(parity.CheckpointError, match=words):
-        parity.load_weights(reference, port, inputs)
-    assert same(values(port), ours)
-    assert all(map(torch.equal, reference.parameters(), theirs))
-
-
-def test_rules_settle_the_rest_and_outweigh_the_evidence():
-    reference, port, inputs = with_spares("ab", "cd")
-    parity.load_weights(reference, port, inputs, rules={"c": "b"})
-    assert np.array_equal(port.d.asnumpy(), reference.a.detach().numpy())
-    reference, port, inputs = decoder.build()
-    rule = "transformer.h.{n}.attn.c_attn.weight | transpose | part(2, of=3)"
-    with pytest.warns(parity.WeightWarning, match=r"are wrong.*part\(index=0, of=3\)"):
-        parity.load_weights(reference, port, inputs, {"floors.{n}.look.body.wq.weight": rule})
-    value_bias = reference.transformer.h[1].attn.c_attn.bias.chunk(3)[2].detach().numpy()
-    assert np.array_equal(port.floors[1].look.body.wq.bias.asnumpy(), value_bias)
-
-
-@pytest.mark.parametrize(
-    ("rules", "words"),
-    [
-        ({"dense.wieght": "fc.weight"}, "Did you mean 'dense.weight'"),
-        ({"dense.weight": "fc.wieght"}, "Did you mean 'fc.weight'"),
-        ({"dense.weight": "fc.weight | transpose"}, r"gives \(16, 8\)"),
-        ({"dense.weight": "fc.weight | part(0, 3)"}, "8 rows do not divide"),
-        ({"dense.weight": "fc.weight"}, "No rule covers dense.bias"),
-        (["dense.weight"], "Weight rules are"),
-    ],
-)
-def test_wrong_rules(rules, words):
-    reference, port, _ = with_spares("", "")
-    with pytest.raises(parity.ParityError, match=words):
-        parity.load_weights(reference, port, rules=rules)
-
-
 @pytest.mark.slow
 def test_the_pretrained_checkpoint_of_a_language_model_into_a_bare_port():
-    from parity_models.gpt2.model import GPT2
-
     reference = transformers.GPT2LMHeadModel.from_pretrained("openai-community/gpt2")
     with ms.nn.utils.no_init_parameters():
         port = GPT2(reference.config)
