@@ -10,7 +10,6 @@ CASES = [
     ("bert", 1, 24, True, None, 3),
     ("bert", 3, 19, False, None, 15),
     ("bert", 3, 19, False, 20, 3),
-    ("bert", 3, 19, False, 200, 1),
 ]
 
 
