@@ -66,5 +66,5 @@ class Bert(nn.Cell):
         x = self.embeddings(input_ids, token_type_ids)
         bias = attention_bias(attention_mask)
         for layer in self.blocks:
-            x = layer(x, bias)
+            x, _ = layer(x, bias)
         return x, self.pooler(x)

@@ -24,6 +24,8 @@ class Text:
     """UTF-8 text, one sample a line. By default, a few English paragraphs."""
     padding_side: Literal["left", "right"] = "right"
     """A causal model never sees right padding, so only left padding tests its mask."""
+    labels: bool = False
+    """Also give ``labels`` that suit the reference's head, so that the losses are compared."""
 
     def __post_init__(self) -> None:
         if self.padding_side not in ("left", "right"):

@@ -7,12 +7,14 @@ from typing import Any
 
 import numpy as np
 
+from parity.errors import UsageError
 from parity.harness.port import Text
 from parity.harness.texts import seeded_tokens, tokenized
 from parity.records import Array
 
 _BATCH = 3
 _DECODER_LENGTH = 11
+_IGNORED = -100
 
 
 def stock_inputs(
@@ -42,6 +44,8 @@ def stock_inputs(
         decoder = getattr(config, "decoder", config)
         if size := getattr(decoder, "vocab_size", None):
             inputs["decoder_input_ids"] = rng.integers(0, size, (batch, _DECODER_LENGTH))
+    if text.labels:
+        inputs["labels"] = _labels(config, reference, inputs, batch)
     return inputs
 
 
@@ -50,6 +54,40 @@ def takes_text(config: Any, reference: Any) -> bool:
     if main == "input_features":
         return not (hasattr(config, "num_mel_bins") and hasattr(config, "max_source_positions"))
     return main not in ("pixel_values", "input_values") or _is_two_towers(config)
+
+
+def _labels(config: Any, reference: Any, inputs: dict[str, Array], batch: int) -> Array:
+    """One for each token if the reference's head judges tokens, and otherwise for each sample."""
+    rng = np.random.default_rng(2)
+    head = getattr(reference, "get_output_embeddings", lambda: None)()
+    tags = any(kind.__name__.endswith("TokenClassification") for kind in type(reference).__mro__)
+    if head is None and not tags and hasattr(config, "num_labels"):
+        return _sample_labels(config, batch, rng)
+    ids = inputs.get("decoder_input_ids", inputs.get("input_ids"))
+    if ids is None:
+        raise UsageError(
+            "parity.Text(labels=True) cannot tell which labels the reference takes: it reads no "
+            "token ids, and its config has no num_labels. Give parity.Port a function as inputs=."
+        )
+    labels = rng.integers(0, config.num_labels, ids.shape) if tags else ids.astype(np.int64)
+    if "decoder_input_ids" in inputs:
+        labels = np.roll(labels, -1, axis=1)
+    elif (padding := inputs["attention_mask"] == 0).any():
+        labels[padding] = _IGNORED
+        labels[:, 1:][padding[:, :-1]] = _IGNORED  # a causal model predicts these from padding
+    labels[:, 3::4] = _IGNORED
+    return labels
+
+
+def _sample_labels(config: Any, batch: int, rng: np.random.Generator) -> Array:
+    classes, problem = config.num_labels, getattr(config, "problem_type", None)
+    if problem == "multi_label_classification":
+        return rng.integers(0, 2, (batch, classes)).astype(np.float32)
+    if problem == "regression" or classes == 1:
+        return rng.standard_normal((batch, classes) if classes > 1 else batch, np.float32)
+    labels = rng.integers(0, classes, batch)
+    labels[2::3] = _IGNORED
+    return labels
 
 
 def _is_two_towers(config: Any) -> bool:
