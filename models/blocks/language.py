@@ -36,6 +36,8 @@ class CausalLM(nn.Cell):
 
     def __init__(self, decoder: nn.Cell, tied: bool) -> None:
         super().__init__()
+        # Without it, a compiled graph takes the cache for a constant, and is rebuilt for each one.
+        self.enable_tuple_broaden = True
         self.decoder = decoder
         self.head = output_head(decoder.word_embeddings, tied)
 
