@@ -6,7 +6,7 @@ import gc
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -25,7 +25,8 @@ from parity.pairing.explicit import PathMapping, resolve
 from parity.pairing.fingerprints import Links
 from parity.result import Environment, Result
 from parity.runs.bench import Bench
-from parity.runs.free import run_free
+from parity.runs.compiled import run_compiled
+from parity.runs.free import FreeRun, run_free
 from parity.runs.trace import Plan
 from parity.runs.trials import isolate
 
@@ -55,6 +56,7 @@ def compare(
     limits: Limits = (),
     mapping: PathMapping | None = None,
     excuse: Excuses | None = None,
+    mode: str | None = None,
     name: str | None = None,
     progress: Callable[[str], None] = lambda step: None,
 ) -> Result:
@@ -67,29 +69,32 @@ def compare(
         limits: `Limit` rules, or TOML files of them, that override 1e-5 and 1e-4.
         mapping: Port paths to reference paths, for pairs that must not be found automatically.
         excuse: What may be missing without failing the comparison.
+        mode: ``"graph"`` or ``"pynative"``. By default, the one that MindSpore is in.
         name: What the result calls the port. By default, the name of its class.
         progress: Told of each step as it begins.
 
     Raises:
         ParityError: The models could not be compared. A port that differs raises nothing.
     """
+    from parity.frameworks import compiling
     from parity.frameworks.mindspore_side import MindSporeAdapter
     from parity.frameworks.torch_side import TorchAdapter
 
     started = time.perf_counter()
     require_models(reference, port)
     theirs, ours = TorchAdapter(reference), MindSporeAdapter(port)
-    environment = _environment(theirs, ours)
     feed = Feed.of(inputs, (theirs, ours))
-    table = LimitTable(load_limits(limits), ours.root, environment.dtype, environment.device)
+    table = limit_table(limits, ours)
     excused = _resolve_excuses(excuse or Excuses(), theirs, ours)
     channels = {length for weight in theirs.tensors for length in weight.shape}
     padding = Padding(feed.named_arrays(theirs), channels)
+    reset = compiling.snapshot(ours.parts.values())
 
-    progress("recording the reference")
-    bench = Bench(ours, feed, padding, table, Links(ours.tensors, theirs.tensors))
-    bench.load(record(theirs, feed, padding))
-    try:
+    with compiling.in_mode(mode), ExitStack() as undo:
+        progress("recording the reference")
+        bench = Bench(ours, feed, padding, table, Links(ours.tensors, theirs.tensors))
+        bench.load(record(theirs, feed, padding))
+        undo.callback(bench.unload)
         plan = Plan(pins=resolve(mapping or {}, ours.root, theirs.root, bench.anchors.calls_of))
         lacking = {
             node
@@ -98,26 +103,33 @@ def compare(
         }
         progress("running the port isolated")
         trace = isolate(bench, plan, lacking, partial(record, theirs, feed, padding))
-        progress("running the port freely")
-        free = run_free(bench, trace)
         if trace.error:
-            raise free.error or ModelError(
-                f"{trace.error}\nIt raised only while its tensors were being replaced with the "
-                "reference's. Check that it keeps no state between calls, or pin that layer's "
-                "counterpart with mapping=.",
-                trace.error.side,
-                trace.error.path,
-            ) from (free.error or trace.error).__cause__
-        compiled = run_free(bench, None) if environment.mode != "pynative" else None
+            raise _raised_in(trace.error, run_free(bench, trace))
+        environment, compiled = environment_of(theirs, ours), None
+        if environment.mode != "pynative":
+            progress("compiling the port")
+            compiled = run_compiled(bench, trace, reset)
+        progress("running the port freely")
+        free = (compiled and compiled.free) or run_free(bench, trace)
         result = judge(
             name or type(port).__name__, environment, bench, trace, free, compiled, excused
         )
-    finally:
-        bench.unload()
-    error = free.error or (compiled and compiled.error)
+    error = free.error or (compiled and compiled.final.error)
     if error and not any(culprit.cause == "shape" for culprit in result.culprits):
         raise error
     return replace(result, seconds=time.perf_counter() - started)
+
+
+def _raised_in(isolated: ModelError, free: FreeRun) -> ModelError:
+    error = free.error or ModelError(
+        f"{isolated}\nIt raised only while its tensors were being replaced with the reference's. "
+        "Check that it keeps no state between calls, or pin that layer's counterpart with "
+        "mapping=.",
+        isolated.side,
+        isolated.path,
+    )
+    error.__cause__ = (free.error or isolated).__cause__
+    return error
 
 
 def assert_parity(reference: Any, port: Any, inputs: Inputs, **options: Any) -> Result:
@@ -173,7 +185,11 @@ def _resolve_excuses(excuse: Excuses, theirs: TorchAdapter, ours: MindSporeAdapt
     )
 
 
-def _environment(theirs: TorchAdapter, ours: MindSporeAdapter) -> Environment:
+def limit_table(limits: Limits, ours: MindSporeAdapter) -> LimitTable:
+    return LimitTable(load_limits(limits), ours.root, ours.dtype or "float32", ours.device)
+
+
+def environment_of(theirs: TorchAdapter, ours: MindSporeAdapter) -> Environment:
     loaded = (name for name in ("torch", "mindspore", "transformers") if name in sys.modules)
     return Environment(
         device=ours.device,

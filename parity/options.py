@@ -2,7 +2,10 @@
 
 from typing import Any
 
+from parity.errors import UsageError
+
 RESULTS_FILE = "results.json"
+MODES = ("pynative", "graph")
 
 OPTIONS: dict[str, dict[str, Any]] = {
     "device": {
@@ -14,6 +17,11 @@ OPTIONS: dict[str, dict[str, Any]] = {
         "metavar": "DEVICE",
         "default": "cpu",
         "help": "where the torch reference runs (default: cpu)",
+    },
+    "mode": {
+        "metavar": "MODE",
+        "default": None,
+        "help": "how MindSpore runs the port: pynative (default) or graph",
     },
     "pretrained": {
         "action": "store_true",
@@ -42,3 +50,13 @@ PYTEST_OPTIONS: dict[str, dict[str, Any]] = {
         "help": "run only this port: a name, file.py:name or module:name; may be repeated",
     },
 }
+
+
+def check_mode(mode: str | None) -> str | None:
+    """The mode as `MODES` spells it."""
+    if mode is None:
+        return None
+    name = str(mode).strip().lower().removesuffix("_mode")
+    if name not in MODES:
+        raise UsageError(f"{mode!r} is not a mode. Use {' or '.join(map(repr, MODES))}.")
+    return name

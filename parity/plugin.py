@@ -43,7 +43,9 @@ def settings_of(config: pytest.Config) -> Settings:
     from parity.harness.cases import Settings
 
     given = config.option
-    return Settings.parse(given.parity_device, given.parity_reference_device, given.parity_limits)
+    return Settings.parse(
+        given.parity_device, given.parity_reference_device, given.parity_limits, given.parity_mode
+    )
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -55,7 +57,8 @@ def pytest_configure(config: pytest.Config) -> None:
 def pytest_sessionstart(session: pytest.Session) -> None:
     """Stop at once, and before xdist starts its workers, if an option cannot be met."""
     given = session.config.option
-    if {given.parity_device, given.parity_reference_device} != {"cpu"} or given.parity_limits:
+    devices = {given.parity_device, given.parity_reference_device}
+    if devices != {"cpu"} or given.parity_limits or given.parity_mode:
         try:
             settings_of(session.config).require_devices()
         except ParityError as error:

@@ -98,11 +98,11 @@ class Adapter(ABC):
         """A part's own parameters and persistent buffers."""
 
     @abstractmethod
-    def _evaluating(self) -> AbstractContextManager[None]:
+    def evaluating(self) -> AbstractContextManager[None]:
         """Evaluation mode and exact arithmetic, undone on exit."""
 
     @abstractmethod
-    def _wait(self) -> None:
+    def wait(self) -> None:
         """Raise now any error of an operator that was launched asynchronously."""
 
     def _eager_method(self, part: Any) -> Any:
@@ -165,10 +165,10 @@ class Adapter(ABC):
         """Call the model once in evaluation mode, and leave it as it was."""
         raised: list[tuple[BaseException, Node]] = []
         watching = self._watching(observer, raised) if observer else nullcontext()
-        with self._evaluating(), self._state_kept(), watching:
+        with self.evaluating(), self._state_kept(), watching:
             try:
                 result = invoke(self.model, arguments)
-                self._wait()
+                self.wait()
                 return result
             except Exception as error:
                 causes = (error, error.__cause__)
@@ -236,7 +236,7 @@ class Adapter(ABC):
                 return arguments.result
             try:
                 result = invoke(method, arguments)
-                self._wait()
+                self.wait()
             except Exception as error:
                 raised.append((error, node))
                 observer.abandon()

@@ -9,6 +9,7 @@ import sys
 import weakref
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from types import FrameType, MethodType
 from typing import Any
@@ -19,14 +20,14 @@ from mindspore import nn, ops
 from mindspore.nn.utils import no_init_parameters
 
 from parity.errors import CheckpointError, DeviceError, summarise
+from parity.frameworks import compiling
 from parity.frameworks.adapter import Adapter, Arguments, Observer
 from parity.frameworks.devices import Device
 from parity.records import Array, Entry, Weight
 
 VERSION = str(ms.__version__)
 
-_SOURCE = f"{Path(ms.__file__).parent}{os.sep}"
-_PLUMBING = (_SOURCE, f"{Path(__file__).parents[1]}{os.sep}", inspect.getfile(ExitStack))
+_PLUMBING = (compiling.SOURCE, f"{Path(__file__).parents[1]}{os.sep}", inspect.getfile(ExitStack))
 _EXECUTOR = ms.common.api._pynative_executor
 _TARGETS = {"cpu": "CPU", "gpu": "GPU", "ascend": "Ascend"}
 _NEEDS = {
@@ -96,14 +97,12 @@ def use_device(device: Device) -> None:
 
 
 @contextmanager
-def fresh_state() -> Iterator[None]:
+def fresh_state(mode: str | None = None) -> Iterator[None]:
     """Keep the mode, cached backward graphs and a stuck gradient flag from outliving a test."""
-    mode = ms.get_context("mode")
     try:
-        yield
+        with compiling.in_mode(mode):
+            yield
     finally:
-        if ms.get_context("mode") != mode:
-            ms.set_context(mode=mode)
         _EXECUTOR.clear_res()
 
 
@@ -167,6 +166,7 @@ class MindSporeAdapter(Adapter):
     def __init__(self, model: Any) -> None:
         super().__init__(model)
         self._rebound: dict[int, tuple[weakref.ref[Any], Any]] = {}
+        self._calls_jit = False
 
     @property
     def device(self) -> str:
@@ -175,16 +175,18 @@ class MindSporeAdapter(Adapter):
 
     @property
     def mode(self) -> str:
-        """``graph``, ``jit`` (PyNative with compiled methods) or ``pynative``."""
-        if os.environ.get("MS_JIT") == "0":
-            return "pynative"
-        if ms.get_context("mode") == ms.GRAPH_MODE:
+        """``graph``, ``jit`` (PyNative with compiled functions) or ``pynative``.
+
+        A compiled function that is no method of a cell counts once a watched pass has called it.
+        """
+        if compiling.in_graph_mode():
             return "graph"
-        kinds = {base for node in self.parts for base in node.kind.__mro__}
-        spaces = [vars(kind) for kind in kinds if not kind.__module__.startswith("mindspore")]
-        members = [member for space in spaces for member in space.values()]
-        members += [vars(part).get(self.method) for part in self.parts.values()]
-        return "jit" if any(map(_is_compiled, members)) else "pynative"
+        has_jit = self._calls_jit or any(map(compiling.compiled_methods, self._one_of_each_kind()))
+        return "jit" if has_jit and not compiling.is_switched_off() else "pynative"
+
+    def _one_of_each_kind(self) -> Iterable[Any]:
+        parts = self.parts.values()
+        return {id(p) if self.method in vars(p) else type(p): p for p in parts}.values()
 
     def to_numpy(self, tensor: Any) -> Array:
         return to_numpy(tensor)
@@ -253,11 +255,8 @@ class MindSporeAdapter(Adapter):
     def run(self, arguments: Arguments, observer: Observer | None = None) -> Any:
         with ExitStack() as undo:
             undo.callback(self._restore_rebound)
-            if observer and os.environ.get("MS_JIT") != "0":
-                # A compiled graph cannot be watched from Python. This is MindSpore's own switch.
-                before = os.environ.get("MS_JIT")
-                undo.callback(_set_variable, "MS_JIT", before)
-                _set_variable("MS_JIT", "0")
+            if observer:  # Python cannot watch a compiled graph
+                undo.enter_context(compiling.uncompiled(partial(setattr, self, "_calls_jit", True)))
             return super().run(arguments, observer)
 
     def _restore_rebound(self) -> None:
@@ -267,13 +266,13 @@ class MindSporeAdapter(Adapter):
                 tensor.assign_value(before)
 
     def _eager_method(self, part: Any) -> Any:
-        """``MS_JIT`` does not switch off jit's bytecode and trace modes."""
+        """jit's bytecode and trace modes have no switch."""
         method = part.construct
-        if isinstance(method, MethodType) and _is_compiled(method):
+        if isinstance(method, MethodType) and compiling.is_compiled(method):
             return MethodType(inspect.unwrap(method.__func__), part)
         return method
 
-    def _wait(self) -> None:
+    def wait(self) -> None:
         _EXECUTOR.sync()
 
     def _children(self, part: Any) -> Iterable[tuple[str, Any]]:
@@ -289,7 +288,7 @@ class MindSporeAdapter(Adapter):
         return [(name, tensor) for name, tensor, _ in self._state(part) if name not in fleeting]
 
     @contextmanager
-    def _evaluating(self) -> Iterator[None]:
+    def evaluating(self) -> Iterator[None]:
         training = [(part, part._phase) for part in self.parts.values() if part.training]
         try:
             for part, _ in training:
@@ -300,16 +299,3 @@ class MindSporeAdapter(Adapter):
             for part, phase in training:
                 part.add_flags(training=True)
                 part._phase = phase
-
-
-def _is_compiled(member: Any) -> bool:
-    """Whether ``mindspore.jit`` made this function: it then runs MindSpore's code, not its own."""
-    code = getattr(member, "__code__", None)
-    return hasattr(member, "__wrapped__") and bool(code and code.co_filename.startswith(_SOURCE))
-
-
-def _set_variable(name: str, value: str | None) -> None:
-    if value is None:
-        os.environ.pop(name, None)
-    else:
-        os.environ[name] = value

@@ -165,7 +165,7 @@ class TorchAdapter(Adapter):
         """A context in which that listener hears nothing."""
         return torch._C.DisableTorchFunction()
 
-    def _wait(self) -> None:
+    def wait(self) -> None:
         """Nothing to do: reading each result, as the recorder does, already waits."""
 
     def _children(self, part: Any) -> Iterable[tuple[str, Any]]:
@@ -183,7 +183,7 @@ class TorchAdapter(Adapter):
         return part is self.model or not isinstance(part, torch.jit.ScriptModule)
 
     @contextmanager
-    def _evaluating(self) -> Iterator[None]:
+    def evaluating(self) -> Iterator[None]:
         backends: Any = torch.backends
         with ExitStack() as undo:
             undo.enter_context(torch.no_grad())

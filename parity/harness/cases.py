@@ -18,6 +18,7 @@ from parity.harness.references import Reference, port_config_of
 from parity.harness.samples import stock_inputs, takes_text
 from parity.judging.limits import Limit, load_limits
 from parity.migration.mapping import WeightMapping
+from parity.options import check_mode
 from parity.result import Result
 
 
@@ -27,11 +28,14 @@ class Settings:
     reference_device: Device
     limits: tuple[Limit, ...] = ()
     """Applied after each port's own."""
+    mode: str | None = None
 
     @classmethod
-    def parse(cls, device: str, reference_device: str, limits: Iterable[str]) -> Settings:
+    def parse(
+        cls, device: str, reference_device: str, limits: Iterable[str], mode: str | None = None
+    ) -> Settings:
         rules = tuple(load_limits(list(limits)))
-        return cls(Device.parse(device), Device.parse(reference_device), rules)
+        return cls(Device.parse(device), Device.parse(reference_device), rules, check_mode(mode))
 
     def require_devices(self) -> None:
         """Raise if a device is absent. A run on the CPU imports no framework here."""
@@ -128,7 +132,7 @@ class Case:
         declared = self.port
         limits = [*load_limits(declared.limits), *settings.limits]
         threads = torch_side.one_thread() if settings.device.kind == "cpu" else nullcontext()
-        with mindspore_side.fresh_state(), threads:
+        with mindspore_side.fresh_state(settings.mode), threads:
             progress(f"loading {declared.pretrained}" if self.pretrained else "building the models")
             reference, port, inputs = self.build()
             return compare(

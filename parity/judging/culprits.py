@@ -8,11 +8,22 @@ from dataclasses import dataclass, field
 from parity.judging.blame import Fault
 from parity.judging.layers import reference_paths
 from parity.judging.limits import LimitTable
-from parity.judging.source import locate
+from parity.judging.source import Place, locate
 from parity.judging.weights import LoneWeight
 from parity.records import Node
 from parity.result import DIFFERENT_BEHAVIOUR, Bound, Culprit, Measurement, passing_limit
+from parity.runs.tape import Difference
 from parity.runs.trace import Frame, Trace
+
+
+@dataclass(frozen=True)
+class Finding:
+    """A fault that holding the port to itself has shown."""
+
+    cause: str
+    sentence: str
+    measurement: Measurement | None
+    place: Place | None
 
 
 @dataclass
@@ -25,6 +36,30 @@ class Charge:
     """It holds the weights of another layer."""
     other: list[tuple[str, str]] = field(default_factory=list)
     """Causes and their explanations, for what no single tensor shows."""
+    findings: list[Finding] = field(default_factory=list)
+
+
+def finding_of(difference: Difference, cause: str, advice: str) -> Finding:
+    take, found, supplier = difference.take, difference.measurement, difference.supplier
+    is_own = take is supplier
+    tensor = f"Its {difference.gate[0]}" if is_own else f"What it passes to {take.node.path}"
+    due = take.arrays[difference.gate].shape
+    how = how_far(found, "right") if found else f"has shape {difference.shape}, not {due}."
+    place = locate(supplier.node, supplier, None, False) if is_own else take.called_at
+    return Finding(cause, f"{tensor} {how}\n{advice}", found, place)
+
+
+def how_far(found: Measurement, oracle: str = "reference's") -> str:
+    at = list(found.max_abs_at)
+    if found.non_finite:
+        return (
+            f"differs from the {oracle} values in {found.non_finite} NaN or infinite elements, the "
+            f"first at {at}."
+        )
+    return (
+        f"is off by up to {found.max_abs:.1e}, at {at}, where the {oracle} values reach "
+        f"{found.scale:.3g}."
+    )
 
 
 def name_culprits(charges: dict[Node, Charge], trace: Trace, limits: LimitTable) -> list[Culprit]:
@@ -37,43 +72,45 @@ def name_culprits(charges: dict[Node, Charge], trace: Trace, limits: LimitTable)
         return first_call[node].end - 1 if node in first_call else math.inf
 
     return [
-        _culprit(node, charges[node], first_call.get(node), limits.own(node))
+        culprit_of(node, charges[node], first_call.get(node), limits.own(node))
         for node in sorted(charges, key=moment)
     ]
 
 
-def _culprit(node: Node, charge: Charge, frame: Frame | None, limit: Bound) -> Culprit:
-    def size(fault: Fault) -> float:
-        found = fault.mismatch.measurement
+def culprit_of(node: Node, charge: Charge, frame: Frame | None, limit: Bound) -> Culprit:
+    def size(found: Measurement | None) -> float:
         return limit.judged(found) if found else math.inf
 
-    worst = max(charge.faults, key=size, default=None)
+    worst = max(charge.faults, key=lambda fault: size(fault.mismatch.measurement), default=None)
     frame = worst.culprit if worst else frame
     found = worst.mismatch.measurement if worst else None
     reasons = [("weight-not-loaded", lone.sentence) for lone in charge.weights]
     if charge.misplaced:
         reasons.insert(0, ("weight-swapped", "It holds the weights of another reference layer."))
-    about_weights = bool(reasons)
+    place = locate(node, frame, worst.handed_over if worst else None, bool(reasons))
     if worst:
         cause = "shape" if found is None else "non-finite" if found.non_finite else "unknown"
         reasons.append((cause, _describe(worst, found)))
+    for finding in charge.findings[:1]:  # the later ones may be its echoes
+        if not reasons:
+            found, place = finding.measurement, finding.place or place
+        reasons.append((finding.cause, finding.sentence))
     reasons += charge.other
     paths = reference_paths(frame, charge.faults) if frame else ()
-    handed_over = worst.handed_over if worst else None
-    file, line = locate(node, frame, handed_over, about_weights) or (None, None)
     error = limit.judged(found) if found else None
     by_numbers = error is not None and not charge.weights and not charge.other
+    is_measured = bool(worst or charge.findings)
     return Culprit(
         path=node.path,
         reference_path=paths[0] if paths else None,
         cause=reasons[0][0],
         explanation="\n".join(dict.fromkeys(sentence for _, sentence in reasons)),
-        file=file,
-        line=line,
+        file=place[0] if place else None,
+        line=place[1] if place else None,
         error=error,
         limit=limit,
         passing_limit=passing_limit(error) if error and by_numbers else None,
-        different_behaviour=bool(worst) and (not found or found.error >= DIFFERENT_BEHAVIOUR),
+        different_behaviour=is_measured and (not found or found.error >= DIFFERENT_BEHAVIOUR),
     )
 
 
@@ -91,15 +128,7 @@ def _describe(fault: Fault, found: Measurement | None) -> str:
     at = list(found.max_abs_at)
     if site.item.mask and site.item.born == site.index and fault.mismatch.certain:
         return f"{tensor} is a mask that blocks other pairs than the reference's, such as {at}."
-    if found.non_finite:
-        return (
-            f"{tensor} differs from the reference's in {found.non_finite} NaN or infinite "
-            f"elements, the first at {at}."
-        )
-    sentence = (
-        f"{tensor} is off by up to {found.max_abs:.1e}, at {at}, where the reference's values "
-        f"reach {found.scale:.3g}."
-    )
+    sentence = f"{tensor} {how_far(found)}"
     view = site.item.view
     if view and view.value.maker and view.value.content != fault.mismatch.expected.value.content:
         source = view.value.maker.node.path or "the model"

@@ -8,13 +8,14 @@ import textwrap
 from typing import Any
 
 from parity.records import Node
+from parity.runs.tape import Take
 from parity.runs.trace import Frame, Site
 
 Place = tuple[str, int]
 
 
 def locate(
-    node: Node, frame: Frame | None, handed_over: Site | None, weights: bool
+    node: Node, frame: Frame | Take | None, handed_over: Site | None, weights: bool
 ) -> Place | None:
     """Where the cell was built if it is the framework's or its weights are wrong; else its code."""
     if node.builtin or weights:

@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 from parity.judging.blame import Fault, find_faults
+from parity.judging.compiled import adopt_own_errors, compiled_findings, compiled_remarks
 from parity.judging.culprits import Charge, name_culprits
 from parity.judging.layers import layer_records, unpaired_layers
 from parity.judging.limits import select
@@ -23,6 +24,7 @@ from parity.result import (
     passing_limit,
 )
 from parity.runs.bench import Bench
+from parity.runs.compiled import CompiledRun
 from parity.runs.free import FreeRun
 from parity.runs.trace import Frame, Trace
 
@@ -43,14 +45,15 @@ def judge(
     bench: Bench,
     trace: Trace,
     free: FreeRun,
-    compiled: FreeRun | None,
+    compiled: CompiledRun | None,
     excused: Excused,
 ) -> Result:
-    """``compiled`` is a further free run, unwatched, of a port that runs as a graph."""
-    root, final = bench.port.root, compiled or free
+    """``free`` is the run that shows the accumulated error of each layer."""
+    root, final = bench.port.root, compiled.final if compiled else free
     charges: dict[Node, Charge] = defaultdict(Charge)
     problems: list[Problem] = []
     notes = list(final.alignment.notes)
+    healed = adopt_own_errors(compiled, trace, bench.limits) if compiled else set()
 
     for lone in lone_weights(bench.links, root, bench.recording, trace, excused.weights):
         if lone.cell:
@@ -68,6 +71,12 @@ def judge(
     for frame in trace.frames:
         if found and _holds_anothers_weights(frame) and frame not in redirected:
             charges[frame.node].misplaced = True
+    if compiled:
+        for node, finding in compiled_findings(compiled, trace, bench.limits, healed):
+            charges[node].findings.append(finding)
+        obstacles, remarks = compiled_remarks(compiled, healed, excused.empty_capture)
+        problems += obstacles
+        notes += remarks
 
     mismatches = final.alignment.mismatches
     known = [*mismatches, *final.finals]
@@ -75,7 +84,7 @@ def judge(
         if mismatches.pop(output, None):
             notes.append(f"Output {output!r} was excused.")
     problems += [Problem("structure", message) for message in mismatches.values()]
-    if mismatches and not faults:
+    if mismatches and not faults and not any(charge.findings for charge in charges.values()):
         charges[root].other += [("shape", message) for message in mismatches.values()]
 
     layers = layer_records(bench, trace, free, faults, set(charges))
@@ -150,7 +159,7 @@ def _hidden_non_finite(trace: Trace, drifts: list[_Drift]) -> Iterator[tuple[Nod
 
 
 def _unexplained_drift(
-    drifts: list[_Drift], layers: list[Layer], compiled: FreeRun | None, bench: Bench
+    drifts: list[_Drift], layers: list[Layer], compiled: CompiledRun | None, bench: Bench
 ) -> Problem:
     place, first, bound = drifts[0]
     worst = max(bound.judged(found) for _, found, bound in drifts)
@@ -162,7 +171,7 @@ def _unexplained_drift(
         message += f" An accumulated limit of {limit:.1e} would have passed."
     measured = [(layer.own, layer.path or "the model") for layer in layers if layer.own]
     if compiled and not any(layer.status == "affected" for layer in layers):
-        message += " Only the compiled port differs: run eagerly, it agrees."
+        message += " Only the final outputs of the graph without taps differ."
     elif leaks := [path for own, path in measured if own.hidden_error > bench.limits.noise]:
         message += f" {leaks[0]} differs at hidden positions, which may leak into real ones."
     elif measured:

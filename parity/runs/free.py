@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -34,16 +35,18 @@ class FreeRun:
 
 def run_free(bench: Bench, trace: Trace | None) -> FreeRun:
     """Measure at the sites that ``trace`` paired. Without one, nothing inside is watched."""
-    port, run = bench.port, FreeRun()
-    watcher = _Watcher(port, trace) if trace else None
+    port, gauge = bench.port, Gauge()
+    watcher = _Watcher(port, trace, gauge) if trace else None
     try:
         result = port.run(bench.feed.for_model(port), watcher)
     except ModelError as error:
-        run.error = error
-        return run
-    finally:
-        run.measurements = watcher.measurements() if watcher else {}
-    run.alignment = align(bench.recording.result, result, port.tensor_type)
+        return FreeRun(gauge.measurements(), error=error)
+    return replace(measure_finals(bench, result), measurements=gauge.measurements())
+
+
+def measure_finals(bench: Bench, result: Any) -> FreeRun:
+    port = bench.port
+    run = FreeRun(alignment=align(bench.recording.result, result, port.tensor_type))
     for pair in run.alignment.pairs:
         if pair.name not in run.alignment.mismatches and pair.value.size:
             run.finals[pair.name] = (pair.slot, measure(port.to_numpy(pair.tensor), pair.value))
@@ -51,35 +54,19 @@ def run_free(bench: Bench, trace: Trace | None) -> FreeRun:
     return run
 
 
-class _Watcher:
-    def __init__(self, port: Adapter, trace: Trace) -> None:
-        self._port = port
-        self._frames = {(frame.node, frame.number): frame for frame in trace.frames}
-        self._numbers = Counter[Node]()
-        self._open: list[int] = []
+class Gauge:
+    """Measures the tensors at paired sites, the large ones while the port runs on."""
+
+    def __init__(self) -> None:
         self._subjects: dict[Site, Site | Item] = {}
         self._measured: dict[Site | Item, Measurement | Future[Measurement]] = {}
         self._queue: list[Future[Measurement]] = []
 
-    def enter(self, node: Node, arguments: Arguments) -> Arguments:
-        self._open.append(self._numbers[node])
-        self._numbers[node] += 1
-        return arguments
-
-    def leave(self, node: Node, result: Any) -> Any:
-        frame = self._frames.get((node, self._open.pop()))
-        tensors = dict(trees.leaves(result, self._port.tensor_type))
-        for site in frame.outputs if frame else ():
-            view, tensor = site.view, tensors.get(site.slot)
-            if view and tensor is not None and tuple(tensor.shape) == view.layout.shape:
-                # A tensor that is only handed on is measured once.
-                subject = self._subjects[site] = site if site.failure else site.item
-                if subject not in self._measured:
-                    self._measured[subject] = self._measure(self._port.to_numpy(tensor), view)
-        return result
-
-    def abandon(self) -> None:
-        self._open.pop()
+    def note(self, site: Site, read: Callable[[], Array]) -> None:
+        # A tensor that is only handed on is measured once.
+        subject = self._subjects[site] = site if site.failure else site.item
+        if site.view and subject not in self._measured:
+            self._measured[subject] = self._measure(read(), site.view)
 
     def measurements(self) -> dict[Site, Measurement]:
         found = {site: self._measured[subject] for site, subject in self._subjects.items()}
@@ -93,3 +80,29 @@ class _Watcher:
         copy = view.align(array).copy()  # the port may go on to change it in place
         self._queue.append(meanwhile(partial(measure, copy, view.value)))
         return self._queue[-1]
+
+
+class _Watcher:
+    def __init__(self, port: Adapter, trace: Trace, gauge: Gauge) -> None:
+        self._port = port
+        self._gauge = gauge
+        self._frames = {(frame.node, frame.number): frame for frame in trace.frames}
+        self._numbers = Counter[Node]()
+        self._open: list[int] = []
+
+    def enter(self, node: Node, arguments: Arguments) -> Arguments:
+        self._open.append(self._numbers[node])
+        self._numbers[node] += 1
+        return arguments
+
+    def leave(self, node: Node, result: Any) -> Any:
+        frame = self._frames.get((node, self._open.pop()))
+        tensors = dict(trees.leaves(result, self._port.tensor_type))
+        for site in frame.outputs if frame else ():
+            view, tensor = site.view, tensors.get(site.slot)
+            if view and tensor is not None and tuple(tensor.shape) == view.layout.shape:
+                self._gauge.note(site, partial(self._port.to_numpy, tensor))
+        return result
+
+    def abandon(self) -> None:
+        self._open.pop()

@@ -1,0 +1,169 @@
+"""Switch MindSpore's compiler on and off, and leave none of its work behind."""
+
+from __future__ import annotations
+
+import os
+import sys
+import tempfile
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
+from functools import cache
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import mindspore as ms
+
+from parity.options import check_mode
+
+SOURCE = f"{Path(ms.__file__).parent}{os.sep}"
+
+_COMPILES = count()
+_JIT = ms.jit(lambda: None).__globals__
+"""The module that runs compiled functions. Its name differs between releases."""
+
+
+def is_switched_off() -> bool:
+    return os.environ.get("MS_JIT") == "0"
+
+
+def in_graph_mode() -> bool:
+    return bool(ms.get_context("mode") == ms.GRAPH_MODE) and not is_switched_off()
+
+
+def is_compiled(member: Any) -> bool:
+    """Whether ``mindspore.jit`` made this function: it then runs MindSpore's code, not its own."""
+    code = getattr(member, "__code__", None)
+    return hasattr(member, "__wrapped__") and bool(code and code.co_filename.startswith(SOURCE))
+
+
+def compiled_methods(cell: Any) -> list[Any]:
+    spaces = [vars(k) for k in type(cell).__mro__ if not k.__module__.startswith("mindspore.")]
+    members = [member for space in spaces for member in space.values()]
+    return list(filter(is_compiled, [*members, vars(cell).get("construct")]))
+
+
+def is_sealed(cell: Any) -> bool:
+    """jit's bytecode and trace modes do not read the source, so no tap gets inside them."""
+    return any(method.__globals__ is not _JIT for method in compiled_methods(cell))
+
+
+@contextmanager
+def in_mode(mode: str | None) -> Iterator[None]:
+    """``graph`` or ``pynative`` for a while. None leaves the mode as it is."""
+    before = ms.get_context("mode")
+    wanted = {"graph": ms.GRAPH_MODE, "pynative": ms.PYNATIVE_MODE, None: before}[check_mode(mode)]
+    try:
+        if wanted != before:
+            ms.set_context(mode=wanted)
+        yield
+    finally:
+        if ms.get_context("mode") != before:
+            ms.set_context(mode=before)
+
+
+@contextmanager
+def uncompiled(listener: Callable[[], None] = lambda: None) -> Iterator[None]:
+    """Run everything in Python. The listener hears of each call of a user's ``jit`` function."""
+
+    def plain(function: Any, *_: Any) -> Any:
+        if not function.__code__.co_filename.startswith(SOURCE):
+            listener()
+        return function
+
+    executor, _JIT["_JitExecutor"] = _JIT["_JitExecutor"], plain
+    try:
+        with _variable("MS_JIT", "0") if in_graph_mode() else nullcontext():
+            yield
+    finally:
+        _JIT["_JitExecutor"] = executor
+
+
+def snapshot(cells: Iterable[Any]) -> Callable[[], None]:
+    """A function that takes from the cells whatever their passes have since put in attributes.
+
+    What an uncompiled pass leaves there would make up for the side effects that a graph drops.
+    """
+    saved = []
+    for cell in cells:
+        attributes: dict[str, Any] = vars(cell)
+        own = {name: attributes[name] for name in attributes.keys() - _framework_names()}
+        contents = [(held, held.copy()) for held in own.values() if type(held) in (list, dict)]
+        saved.append((attributes, own, contents))
+
+    def reset() -> None:
+        for attributes, own, contents in saved:
+            for name in attributes.keys() - own.keys() - _framework_names():
+                del attributes[name]
+            attributes.update(own)
+            for held, content in contents:
+                held.clear()
+                (held.extend if isinstance(held, list) else held.update)(content)
+
+    return reset
+
+
+@cache
+def _framework_names() -> frozenset[str]:
+    return frozenset(vars(ms.nn.Cell()))
+
+
+@contextmanager
+def graphs_forgotten(cells: Collection[Any]) -> Iterator[None]:
+    """Drop the graphs that are compiled meanwhile, and the dump of a compilation that fails.
+
+    A graph keeps the constants and flags of its first call, so it would change later calls.
+    """
+    functions = _JIT["ms_compile_cache"]
+    caches = [(held, set(held)) for held in (functions, *(cell.compile_cache for cell in cells))]
+    with tempfile.TemporaryDirectory(prefix="parity-") as folder:
+        try:
+            with _variable("MS_OM_PATH", os.environ.get("MS_OM_PATH", folder)):
+                yield
+        finally:
+            for held, before in caches:
+                if new := held - before:
+                    held -= new
+                    _JIT["_cell_graph_executor"].del_net_res(None, new)
+                    if held is functions:
+                        _JIT["JitExecutor_"].get_instance().del_net_res(None, new)
+
+
+@contextmanager
+def compiled_anew(cells: Collection[Any]) -> Iterator[None]:
+    """Keep the cells from finding their earlier graphs, which are filed under their phase."""
+    phases, suffix = [(cell, cell._phase) for cell in cells], f"tapped{next(_COMPILES)}"
+    try:
+        for cell, phase in phases:
+            cell._phase = f"{phase}_{suffix}"
+        yield
+    finally:
+        for cell, phase in phases:
+            cell._phase = phase
+
+
+@contextmanager
+def hushed() -> Iterator[None]:
+    """Drop the compiler's warnings, which it writes from C++ and has no switch for once loaded."""
+    sys.stderr.flush()
+    kept = os.dup(2)
+    try:
+        with Path(os.devnull).open("wb") as nowhere:
+            os.dup2(nowhere.fileno(), 2)
+        yield
+    finally:
+        os.dup2(kept, 2)
+        os.close(kept)
+
+
+@contextmanager
+def _variable(name: str, value: str) -> Iterator[None]:
+    before = os.environ.get(name)
+    os.environ[name] = value
+    try:
+        yield
+    finally:
+        if before is None:
+            del os.environ[name]
+        else:
+            os.environ[name] = before

@@ -1,0 +1,183 @@
+"""Compare a port with itself: tape a pass that is known to be right, and hold another one to it.
+
+Both passes have the same cells, so every tensor has its counterpart and is replaced with it. A
+tensor that still differs was made wrong by the very code that handed it over.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
+
+import numpy as np
+
+from parity import trees
+from parity.capture.masks import Padding
+from parity.capture.probes import identical, signature
+from parity.frameworks.adapter import Arguments
+from parity.frameworks.listening import Gate
+from parity.judging.limits import LimitTable
+from parity.judging.measure import measure
+from parity.records import Array, Node, Value
+from parity.result import Measurement
+
+if TYPE_CHECKING:
+    from parity.frameworks.mindspore_side import MindSporeAdapter
+
+
+@dataclass(eq=False)
+class Take:
+    """One call of a cell on a tape."""
+
+    node: Node
+    parent: Take | None
+    called_at: tuple[str, int] | None
+    children: list[Take] = field(default_factory=list)
+    arrays: dict[Gate, Array] = field(default_factory=dict)
+    numbers: dict[Any, int] = field(default_factory=dict)
+    """Its arguments that are plain integers."""
+    changed: set[Any] = field(default_factory=set)
+    """The arguments that it changed in place. The caller counts on that, so they stay."""
+
+    def walk(self) -> Iterator[Take]:
+        yield self
+        for child in self.children:
+            yield from child.walk()
+
+
+def record_tape(port: MindSporeAdapter, arguments: Arguments) -> Take:
+    recorder = _Recorder(port)
+    port.run(arguments, recorder)
+    return recorder.takes[0]
+
+
+def gates_of(tape: Take) -> dict[Node, set[Gate]]:
+    """For each cell, the tensors that can be replaced with copies."""
+    gates: dict[Node, set[Gate]] = defaultdict(set)
+    for take in tape.walk():
+        gates[take.node].update(take.arrays)
+    for take in tape.walk():
+        gates[take.node] -= {g for g in take.arrays if g[0] == "input" and g[1] in take.changed}
+    return dict(gates)
+
+
+class _Recorder:
+    def __init__(self, port: MindSporeAdapter) -> None:
+        self.takes: list[Take] = []
+        self._port = port
+        self._open: list[tuple[Take, Arguments]] = []
+        self._kept: dict[tuple[Any, ...], Array] = {}
+
+    def enter(self, node: Node, arguments: Arguments) -> Arguments:
+        parent = self._open[-1][0] if self._open else None
+        take = Take(node, parent, self._port.call_site(), arrays=self._read("input", arguments))
+        take.numbers = {key: given for key, given in arguments.items() if type(given) is int}
+        (parent.children if parent else self.takes).append(take)
+        self._open.append((take, arguments))
+        return arguments
+
+    def leave(self, node: Node, result: Any) -> Any:
+        take, arguments = self._open.pop()
+        before, after = take.arrays, self._read("input", arguments)
+        take.changed = {g[1] for g in {*before, *after} if before.get(g) is not after.get(g)}
+        take.arrays.update(self._read("output", result))
+        return result
+
+    def abandon(self) -> None:
+        self._open.pop()
+
+    def _read(self, side: str, tree: Any) -> dict[Gate, Array]:
+        """Copies of the tensors. Equal ones share a copy."""
+        arrays = {}
+        for slot, tensor in trees.leaves(tree, self._port.tensor_type):
+            if (array := np.asarray(self._port.to_numpy(tensor), order="C")).size:
+                key: tuple[Any, ...] = (array.shape, signature(array))
+                while key in self._kept and not identical(self._kept[key], array):
+                    key += (None,)
+                if key not in self._kept:
+                    self._kept[key] = array.copy()
+                arrays[(side, *slot)] = self._kept[key]
+        return arrays
+
+
+class _Call(Protocol):
+    @property
+    def node(self) -> Node: ...
+
+    @property
+    def children(self) -> Sequence[Any]: ...
+
+
+C = TypeVar("C", bound=_Call)
+
+
+class Cursor(Generic[C]):
+    """A listener that keeps its place in the calls of an earlier pass."""
+
+    def __init__(self, top: C) -> None:
+        self.heard: set[C] = set()
+        self._open: list[C | None] = []
+        self._ahead: list[list[C]] = [[top]]
+
+    @property
+    def call(self) -> C | None:
+        """The counterpart of the innermost open call, if the earlier pass made such a call."""
+        return self._open[-1]
+
+    def begin(self, node: Node) -> None:
+        ahead = self._ahead[-1]
+        call = next((call for call in ahead if call.node is node), None)
+        # Under lazy_inline all blocks share one graph, and it names the first.
+        call = call or next((call for call in ahead if call.node.pattern == node.pattern), None)
+        if call:
+            ahead.remove(call)
+            self.heard.add(call)
+        self._open.append(call)
+        self._ahead.append(list(call.children) if call else [])
+
+    def end(self) -> None:
+        self._open.pop()
+        self._ahead.pop()
+
+
+@dataclass(frozen=True)
+class Difference:
+    take: Take
+    gate: Gate
+    shape: tuple[int, ...]
+    measurement: Measurement | None
+    """None if the shapes differ."""
+
+    @property
+    def supplier(self) -> Take:
+        """The call whose code handed the tensor over."""
+        return self.take if self.gate[0] == "output" else self.take.parent or self.take
+
+
+class Follower(Cursor[Take]):
+    """Measures each tensor against the tape's, and puts the tape's in its place."""
+
+    def __init__(self, tape: Take, padding: Padding, limits: LimitTable) -> None:
+        super().__init__(tape)
+        self.differences: list[Difference] = []
+        self._padding = padding
+        self._limits = limits
+
+    def tensor(self, gate: Gate, array: Array) -> Array | None:
+        take = self.call
+        if take is None or (due := take.arrays.get(gate)) is None:
+            return None
+        if due.shape != array.shape:
+            self.differences.append(Difference(take, gate, array.shape, None))
+            return None
+        if identical(np.asarray(array, order="C"), due):
+            return None
+        floating = due.dtype.kind in "fc"
+        hidden = self._padding.hidden(due.shape, floating)
+        found = measure(array, Value(lambda: due, due.shape, floating, None, 0, -1, hidden=hidden))
+        difference = Difference(take, gate, array.shape, found)
+        if not self._limits.own(difference.supplier.node).admits(found):
+            self.differences.append(difference)
+        return due
