@@ -77,7 +77,7 @@ class Bert(nn.Cell):
         x = self.embeddings(input_ids, token_type_ids)
         bias = attention_bias(attention_mask)
         for layer in self.blocks:
-            x, _ = layer(x, bias)
+            x = layer(x, bias)[0]
         return (x,) if self.pooler is None else (x, self.pooler(x))
 
 

@@ -36,7 +36,8 @@ def _linear(periods: Floats, rope: Settings, config: Any) -> tuple[Floats, float
 def _llama3(periods: Floats, rope: Settings, config: Any) -> tuple[Floats, float]:
     """A channel that turned seldom in the trained context is slowed, and a fast one is kept."""
     frequencies, low, high = 1 / periods, rope["low_freq_factor"], rope["high_freq_factor"]
-    turns = np.float32(rope["original_max_position_embeddings"]) / (2 * math.pi / frequencies)
+    wavelengths = 1 / frequencies * (2 * math.pi)
+    turns = 1 / wavelengths * np.float32(rope["original_max_position_embeddings"])
     kept = np.clip((turns - low) / max(high - low, 1e-9), 0, 1)
     return (1 - kept) * frequencies / rope["factor"] + kept * frequencies, 1.0
 

@@ -109,7 +109,7 @@ class Encoder(nn.Cell):
         x = self.dropout(x)
         bias = attention_bias(mask) + self.position_bias(x.shape[1])
         for layer in self.blocks:
-            x, _ = layer(x, bias)
+            x = layer(x, bias)[0]
         return self.dropout(self.norm(x))
 
 

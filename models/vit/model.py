@@ -64,6 +64,6 @@ class ViT(nn.Cell):
     def construct(self, pixel_values: Tensor, labels: Tensor | None = None) -> tuple[Tensor, ...]:
         x = self.embeddings(pixel_values)
         for layer in self.blocks:
-            x, _ = layer(x)
+            x = layer(x)[0]
         logits = self.classifier(self.norm(x)[:, 0])
         return (logits,) if labels is None else (self.loss(logits, labels), logits)

@@ -17,7 +17,7 @@ from parity.configs.reading import quietly
 from parity.configs.shrinking import shrink
 from parity.configs.translation import levels_of
 from parity.configs.watching import watching
-from parity.errors import ConfigError
+from parity.errors import ConfigError, ModelError
 from parity.frameworks import mindspore_side, torch_side
 from parity.frameworks.adapter import Adapter
 from parity.harness.checkpoints import seed_weights
@@ -169,7 +169,15 @@ class Probe:
 
     @cached_property
     def _stock(self) -> Any:
-        return self._inputs(self._small, self._reference)
+        """One sample if the reference refuses a batch, as a classifier with no pad token does."""
+        inputs = self._inputs(self._small, self._reference)
+        if isinstance(self._port.inputs, Text):
+            try:
+                with quietly():
+                    _run(torch_side.TorchAdapter(self._reference), inputs)
+            except ModelError:
+                return {name: array[:1] for name, array in inputs.items()}
+        return inputs
 
     def _differs(self, path: str, value: Any) -> bool:
         shapes, outputs = self._outputs(_with(self._small, path, value), self._stock)

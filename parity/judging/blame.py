@@ -5,7 +5,13 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
-from parity.judging.routing import left_out_step, mask_lost, unfinished, wrong_arguments
+from parity.judging.routing import (
+    is_unfinished_table,
+    left_out_step,
+    mask_lost,
+    unfinished,
+    wrong_arguments,
+)
 from parity.judging.twins import Twins
 from parity.records import Call, Node
 from parity.runs.bench import Bench
@@ -145,10 +151,12 @@ class _Tracer:
     def _suspicious(self, source: Item, item: Item, unverifiable: Collection[Item]) -> bool:
         maker = item.maker
         assert maker
-        if not source.is_data or source.explained or source in self._cleared or not source.maker:
+        if not source.is_data or source in self._cleared or not source.maker:
             return False
         if source.born >= item.born:
             return False
+        if source.explained:
+            return is_unfinished_table(source, self._trace)
         if (cell := source.maker).anchor and not cell.children:
             # A cell with the right weights that could not be checked is no suspect for that.
             checkable = any(site.anchored for site in cell.inputs) or cell.anchor.misplaced

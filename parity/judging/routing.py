@@ -88,6 +88,21 @@ def unfinished(frame: Frame, trace: Trace) -> Frame | None:
     return None
 
 
+def is_unfinished_table(item: Item, trace: Trace) -> bool:
+    """Whether a cell that works from indices alone stopped short of its counterpart's result.
+
+    Rotary cosines without their gain are such a table: the reference has them too, but only on
+    its way.
+    """
+    cell, module = item.maker, item.view and item.view.value.maker
+    if not cell or cell.children or cell.span or any(site.item.is_data for site in cell.inputs):
+        return False
+    if not module or any(w.required for call in (module, *module.children) for w in call.weights):
+        return False
+    results = data(module.outputs.values())
+    return bool(results) and all(value.content not in trace.reproduced for value in results)
+
+
 def wrong_arguments(frame: Frame, expected: Value, trace: Trace) -> bool:
     """Whether this cell without weights was given right tensors, but not the ones due."""
     if frame.span or frame.parent is None or not frame.inputs:
@@ -134,6 +149,9 @@ def _is_missed(call: Call, frame: Frame, trace: Trace) -> bool:
 def mask_lost(frame: Frame, mismatch: Mismatch) -> Frame | None:
     """Who built a wrong mask for this cell, or had the right one and did not pass it on."""
     masks = [site.item for site in frame.inputs if site.item.mask]
+    flags = [item for item in masks if not item.floating]
+    if frame.node.builtin and mismatch.padded_samples_only and 0 < len(flags) < len(masks):
+        return flags[0].maker  # MindSpore adds flags to a float mask as ones, which hide nothing
     if any(item.mask == "carries" for item in masks):
         return None
     if inverted := [item for item in masks if item.mask == "inverted"]:

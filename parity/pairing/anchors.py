@@ -77,6 +77,8 @@ class Anchors:
                 self.users[digest].append(call)
             if any(weight.required for weight in call.weights):
                 self.weighted.append(call)
+        for users in self.users.values():
+            users.sort(key=_enclosing(users).__contains__)
         self.starts = [call.start for call in self.weighted]
         self.rank = {call: rank for rank, call in enumerate(self.weighted)}
         self.spans: dict[Call, tuple[int, int]] = {}
@@ -314,6 +316,18 @@ class Pairer:
         ]
         calls = list(filter(fits, free)) or [call for call in free if call in ahead]
         return Anchor(calls[:1], binding=True) if calls else None
+
+
+def _enclosing(users: list[Call]) -> set[Call]:
+    """The calls around those that use a weight.
+
+    One that holds the weight too may only be keeping it for them, as with shared embeddings.
+    """
+    found: set[Call] = set()
+    for call in users:
+        while call.parent and call.parent not in found:
+            found.add(call := call.parent)
+    return found
 
 
 def _fit(node: Node, call: Call) -> int:
