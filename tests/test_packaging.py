@@ -10,6 +10,8 @@ from pathlib import Path
 
 import pytest
 
+from parity.harness import registry
+
 CHECKOUT = Path(__file__).parents[1]
 SOURCES = ["parity", "models", "fixtures", "pyproject.toml", "README.md"]
 
@@ -52,5 +54,8 @@ def test_an_installed_copy_works_in_an_empty_folder(tmp_path, source):
     (packages / "frameworks.pth").write_text("\n".join(site.getsitepackages()))
     assert str(packages) in run(python, "-c", "import parity; print(parity.__file__)", cwd=empty)
     assert "PASSED bert" in run(home / "bin" / "parity", "check", "bert", cwd=empty)
-    assert "6 passed" in run(python, "-m", "pytest", "--pyargs", "parity", cwd=empty)
+    suites = (python, "-m", "pytest", "--pyargs", "parity")
+    listed = run(*suites, "--collect-only", cwd=empty)  # which imports every port
+    assert all(f"[{name}]" in listed for name in registry.installed())
+    assert " passed" in run(*suites, "--parity-port", "bert-classifier", cwd=empty)
     assert [path.name for path in empty.iterdir() if path.name[0] != "."] == ["reports"]

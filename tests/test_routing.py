@@ -20,6 +20,7 @@ from parity_models import bert, gpt2
 from tests.test_configs_ports import ON_CPU, PLAIN, WINDOWED
 
 PORTS = "tests.test_configs_ports"
+HOUSE = replace(PLAIN, model_types=["olmo"])
 
 
 @pytest.fixture(autouse=True)
@@ -107,7 +108,8 @@ def test_another_family_is_judged_by_its_own_class():
     [
         (transformers.RobertaConfig(), "bert"),
         (transformers.GPTJConfig(), "gpt2"),
-        (transformers.Qwen2Config(), "plain"),
+        (transformers.Qwen3Config(), "qwen2"),
+        (transformers.DeiTConfig(), "vit"),
         (transformers.PretrainedConfig(model_type="gtp2"), "gpt2"),
     ],
     ids=lambda value: getattr(value, "model_type", value),
@@ -153,12 +155,12 @@ def test_a_port_that_a_package_registers_is_routed_to(tmp_path):
     record.mkdir()
     (record / "METADATA").write_text("Name: house\nVersion: 1.0\n")
     (record / "entry_points.txt").write_text(
-        f"[parity.ports]\nplain = {PORTS}:PLAIN\nbroken = nowhere:PORT\n"
+        f"[parity.ports]\nplain = {__name__}:HOUSE\nbroken = nowhere:PORT\n"
     )
     sys.path.append(str(tmp_path))
-    assert route(transformers.LlamaConfig()) is PLAIN
+    assert route(transformers.OlmoConfig()) is HOUSE
     with pytest.raises(parity.ConfigError, match="'broken' was left out"):
-        route(transformers.T5Config())
+        route(transformers.WhisperConfig())
 
 
 def test_the_manual_s_example(tmp_path, capsys):
