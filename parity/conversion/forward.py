@@ -208,4 +208,4 @@ def _load(checkpoint: Checkpoint, models: Models) -> tuple[Models, Loaded, list[
                 base.require_shapes(base.load(stored).tensors, checkpoint.name)
             return models, loaded, absent
     assert models.reference
-    return models, models.reference.load(stored), []
+    return models, models.reference.load(stored, patterns), []

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from parity.conversion.heads import Heads
 from parity.conversion.names import find_keys
 from parity.conversion.tensors import Inventory, Tensor, Tensors, same_bits
-from parity.errors import CheckpointError
+from parity.errors import CheckpointError, ParityError
 from parity.migration.mapping import WeightMapping
 from parity.migration.sources import Source, Term
 from parity.migration.templates import template
@@ -38,24 +39,38 @@ class Reference:
     name: str
     weights: Inventory
 
-    def load(self, stored: Tensors) -> Loaded:
-        """A tied weight, stored under any of its names, comes under all of them."""
+    def load(self, stored: Tensors, read: Collection[str] = ()) -> Loaded:
+        """A tied weight, stored under any of its names, comes under all of them.
+
+        Stored values that differ stay apart if the names of both are ``read``.
+        """
         loaded = self._rename(stored)
-        tensors, keys, aliases = loaded.tensors, loaded.keys, self.weights.aliases
-        for alias, first in aliases.items():
+        tensors, keys, aliases = loaded.tensors, loaded.keys, dict(self.weights.aliases)
+        for alias, first in self.weights.aliases.items():
             if alias in tensors and first not in tensors:
                 tensors[first], keys[first] = tensors[alias], keys[alias]
             elif alias in tensors and not same_bits(tensors[alias], tensors[first]):
-                raise CheckpointError(
-                    f"The config ties {alias} to {first}, but the checkpoint holds different "
-                    "values for them. Untie them in the config (tie_word_embeddings)."
-                )
+                if alias not in read or first not in read:
+                    raise CheckpointError(
+                        f"The config ties {alias} to {first}, but the checkpoint holds different "
+                        "values for them. Untie them in the config (tie_word_embeddings)."
+                    )
+                del aliases[alias]
             elif alias in tensors:
                 keys[first] += keys[alias]
         for alias, first in aliases.items():
             if first in tensors:
                 tensors[alias], keys[alias] = tensors[first], keys[first]
         return loaded
+
+    def held_apart(self, stored: Tensors) -> list[str]:
+        """The tied weights for which the checkpoint has values of their own."""
+        tensors = self._rename(stored).tensors if self.weights.aliases else {}
+        return [
+            alias
+            for alias, first in self.weights.aliases.items()
+            if {alias, first} <= tensors.keys() and not same_bits(tensors[alias], tensors[first])
+        ]
 
     def _rename(self, stored: Tensors) -> Loaded:
         return Loaded.renaming(stored, find_keys(stored, self.weights.under_all_names()))
@@ -84,6 +99,8 @@ class Models:
     False if running cannot tell."""
     is_found: bool = False
     """The mapping was found for this very config."""
+    find_untied: Callable[[list[str]], WeightMapping] | None = None
+    """Finds the mapping again, for a reference in which these weights are not tied."""
 
     @property
     def patterns(self) -> list[str]:
@@ -105,6 +122,15 @@ class Models:
             saved_as = {path: Source((Term(n),)) for path, n in names.items() if n != path}
             mapping = replace(mapping, saved_as=saved_as)
         return replace(self, mapping=mapping, port=port)
+
+    def for_checkpoint(self, stored: Tensors) -> Models:
+        """``from_pretrained`` unties what a checkpoint holds apart, whatever the config says."""
+        if not (self.find_untied and self.reference and self.port):
+            return self
+        if apart := self.reference.held_apart(stored):
+            with suppress(ParityError):  # the port ties them too, which loading will report
+                return replace(self, mapping=self.find_untied(apart)).with_port(self.port)
+        return self
 
     def with_likely_reference(self) -> Models:
         """With the transformers class for the config that the rules were made for, if any is."""

@@ -72,6 +72,8 @@ def convert_with(
     _require_direction(checkpoint, goal)
     goal.require_free(checkpoint.files)
     models = models or known.models(source, checkpoint.origin, goal.is_folder)
+    if not goal.is_folder:
+        models = models.for_checkpoint(checkpoint.tensors)
     if save_mapping is not None:
         _save(models.mapping, Path(save_mapping).expanduser(), goal, checkpoint)
     return write(checkpoint, models, goal, floats, known.progress)

@@ -97,7 +97,7 @@ class Counterparts:
         )
         from parity.harness import routing
         from parity.harness.cases import Case
-        from parity.harness.mappings import mapping_for
+        from parity.harness.mappings import mapping_for, untying
         from parity.harness.trials import confirms
 
         declared = sized = self._declared(source, fields)
@@ -122,7 +122,12 @@ class Counterparts:
             self.progress("trying the mapping")
             return confirms(sized, rules)
 
-        models = Models(rules, fields, reference, None, tuple(notes), trial, is_found)
+        def find_untied(names: list[str]) -> WeightMapping:
+            with mindspore_side.fresh_state(), torch_side.one_thread():
+                return mapping_for(untying(sized, names), sized.config)
+
+        again = find_untied if is_found and hasattr(sized.reference, "from_pretrained") else None
+        models = Models(rules, fields, reference, None, tuple(notes), trial, is_found, again)
         return models.with_port(mindspore_weights.inventory(Case(sized).build_port()))
 
     def _declared(self, source: Place, fields: Fields | None) -> Port:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -26,6 +27,20 @@ def mapping_for(declared: Port, config: Any) -> WeightMapping:
             if all(name in small.unused or small.expects_unused(name) for name in checked.unused):
                 return replace(checked, notes=small.notes)
     return _find(real)
+
+
+def untying(declared: Port, names: list[str]) -> Port:
+    """The declaration with a reference class that gives these tied weights their own values."""
+    kind: Any = declared.reference
+
+    def build(model: Any, *arguments: Any) -> None:
+        kind.__init__(model, *arguments)
+        for name in names:
+            owner, _, leaf = name.rpartition(".")
+            setattr(model.get_submodule(owner), leaf, copy.deepcopy(model.get_parameter(name)))
+
+    members = {"__init__": build, "__module__": kind.__module__}
+    return replace(declared, reference=type(kind.__name__, (kind,), members))
 
 
 def _find(case: Case) -> WeightMapping:

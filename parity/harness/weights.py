@@ -103,7 +103,7 @@ def compare_checkpoints(
         raise UsageError("Give the reference's checkpoint first, and the MindSpore one second.")
     # The mapping that the checkpoint keeps may be the very fault, so a port goes by its own.
     origin = ours.origin if known.port is None else None
-    there = Forward.of(theirs, known.models(source, origin))
+    there = Forward.of(theirs, known.models(source, origin).for_checkpoint(theirs.tensors))
     if not there.absent:
         there.require_active_rules()
     doubts = there.models.require_right_rules(there.sources, there.read)
