@@ -23,6 +23,8 @@ if TYPE_CHECKING:
         UsageError,
         WeightWarning,
     )
+    from parity.generating import compare_generation, generate
+    from parity.generation.declaration import Decoder
     from parity.harness.converting import convert
     from parity.harness.port import Port, Text
     from parity.harness.routing import translate_config
@@ -33,13 +35,14 @@ if TYPE_CHECKING:
     from parity.report.storage import load_results
     from parity.result import Culprit, Layer, Measurement, Result
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "CheckpointError",
     "ConfigError",
     "Conversion",
     "Culprit",
+    "Decoder",
     "DeviceError",
     "Excuses",
     "Layer",
@@ -57,8 +60,10 @@ __all__ = [
     "WeightWarning",
     "assert_parity",
     "compare",
+    "compare_generation",
     "compare_weights",
     "convert",
+    "generate",
     "load_results",
     "load_weights",
     "read_config",
@@ -74,6 +79,8 @@ _HOMES = {
     "configs.shrinking": "shrink",
     "conversion.differences": "WeightDifferences",
     "conversion.writing": "Conversion",
+    "generating": "compare_generation generate",
+    "generation.declaration": "Decoder",
     "harness.converting": "convert",
     "harness.port": "Port Text",
     "harness.routing": "translate_config",

@@ -18,6 +18,7 @@ from parity.capture.inputs import Feed, Inputs
 from parity.capture.masks import Padding
 from parity.capture.recorder import record
 from parity.errors import ModelError, UsageError
+from parity.frameworks.attributes import snapshot
 from parity.frameworks.devices import Device
 from parity.judging.limits import Excuses, Limits, LimitTable, load_limits, select
 from parity.judging.verdict import Excused, judge
@@ -51,7 +52,7 @@ def collector_paused() -> Iterator[None]:
 def compare(
     reference: Any,
     port: Any,
-    inputs: Inputs,
+    inputs: Inputs | Feed,
     *,
     limits: Limits = (),
     mapping: PathMapping | None = None,
@@ -88,7 +89,7 @@ def compare(
     excused = _resolve_excuses(excuse or Excuses(), theirs, ours)
     channels = {length for weight in theirs.tensors for length in weight.shape}
     padding = Padding(feed.named_arrays(theirs), channels)
-    reset = compiling.snapshot(ours.parts.values())
+    reset = snapshot(ours)
 
     with compiling.in_mode(mode), ExitStack() as undo:
         progress("recording the reference")

@@ -114,6 +114,8 @@ class Culprit:
     passing_limit: float | None
     """A limit that would have passed, if any would."""
     different_behaviour: bool
+    step: int | None = None
+    """For a fault that shows only with a cache, the first step at which it does."""
 
 
 @dataclass(frozen=True)
@@ -130,7 +132,16 @@ class Unpaired:
 class Problem:
     """A reason to fail that no single cell answers for."""
 
-    kind: Literal["structure", "weight", "accumulated", "empty", "exception"]
+    kind: Literal[
+        "structure",
+        "weight",
+        "accumulated",
+        "empty",
+        "exception",
+        "logits",
+        "tokens",
+        "distribution",
+    ]
     message: str
 
 
@@ -145,6 +156,83 @@ class Output:
     @property
     def passed(self) -> bool:
         return self.limit.admits(self.measurement)
+
+
+@dataclass(frozen=True)
+class Step:
+    """The logits of one step of decoding, with both sides fed the same tokens."""
+
+    way: Literal["full", "cached", "compiled"]
+    prompt_length: int
+    number: int
+    """Step 0 reads the prompt. Step n has been fed n times since."""
+    tokens: int
+    """How many tokens the step was fed."""
+    measurement: Measurement
+    limit: Bound
+
+    @property
+    def passed(self) -> bool:
+        return self.limit.admits(self.measurement)
+
+
+@dataclass(frozen=True)
+class Parting:
+    """The first step at which the two sides choose different tokens for one sample."""
+
+    sample: int
+    step: int
+    reference_token: int | None
+    port_token: int | None
+    """None where that side has stopped."""
+    margin: float
+    """By how much the reference's choice won, in logits. For beams, its narrowest choice."""
+    noise: float
+    """How much of a margin the port's rounding could overturn."""
+
+    @property
+    def near_tie(self) -> bool:
+        return self.margin <= self.noise
+
+
+@dataclass(frozen=True)
+class Search:
+    """Greedy or beam search on both sides."""
+
+    options: dict[str, int | float]
+    decoder: Literal["port", "parity"]
+    """Whose logic decoded on the port's side: its own ``generate``, or `parity.generate`."""
+    reference_tokens: list[list[int]]
+    port_tokens: list[list[int]]
+    partings: list[Parting]
+
+    @property
+    def passed(self) -> bool:
+        return all(parting.near_tie for parting in self.partings)
+
+
+@dataclass(frozen=True)
+class Distribution:
+    """What each side samples the next token from, under some options."""
+
+    options: dict[str, int | float]
+    decoder: Literal["port", "parity"]
+    distance: float
+    """The total variation distance."""
+    draws: int
+    """How many draws the port's distribution was estimated from; 0 if it was read exactly."""
+    token: int
+    """The token whose probabilities disagree most surely."""
+    reference_probability: float
+    port_probability: float
+    passed: bool
+
+
+@dataclass(frozen=True)
+class Generation:
+    steps: list[Step]
+    searches: list[Search]
+    distributions: list[Distribution]
 
 
 @dataclass(frozen=True)
@@ -170,6 +258,8 @@ class Result:
     problems: list[Problem]
     notes: list[str] = field(default_factory=list)
     seconds: float = 0.0
+    generation: Generation | None = None
+    """Only in a result of `parity.compare_generation`."""
 
     @property
     def passed(self) -> bool:

@@ -20,7 +20,7 @@ def branches(tree: Any) -> list[tuple[Any, Any]] | None:
     return None
 
 
-def leaves(tree: Any, kind: type, slot: Slot = ()) -> list[tuple[Slot, Any]]:
+def leaves(tree: Any, kind: type | tuple[type, ...], slot: Slot = ()) -> list[tuple[Slot, Any]]:
     """Every instance of ``kind`` in the tree, in order."""
     if isinstance(tree, kind):
         return [(slot, tree)]

@@ -36,7 +36,15 @@ class Feed:
     arguments: Arguments
 
     @classmethod
-    def of(cls, inputs: Any, adapters: Sequence[Adapter]) -> Feed:
+    def of(cls, inputs: Any, adapters: Sequence[Adapter], complete: bool = True) -> Feed:
+        """``complete``: no argument that the models need is still to be added."""
+        feed = cls.of_arguments(_as_arguments(inputs, adapters), adapters)
+        for adapter in adapters:
+            feed._check_names(adapter, complete)
+        return feed
+
+    @classmethod
+    def of_arguments(cls, arguments: Arguments, adapters: Sequence[Adapter]) -> Feed:
         def hold(slot: trees.Slot, leaf: Any) -> Any:
             for adapter in adapters:
                 if isinstance(leaf, adapter.tensor_type):
@@ -50,10 +58,13 @@ class Feed:
                 )
             return _Given(leaf.astype(leaf.dtype.newbyteorder("="), copy=False), leaf.dtype.name)
 
-        feed = cls(trees.rebuild(_as_arguments(inputs, adapters), hold))
-        for adapter in adapters:
-            feed._check_names(adapter)
-        return feed
+        return cls(trees.rebuild(arguments, hold))
+
+    def arrays(self) -> Arguments:
+        def bare(_: trees.Slot, leaf: Any) -> Any:
+            return leaf.array if isinstance(leaf, _Given) else leaf
+
+        return dict(trees.rebuild(self.arguments, bare))
 
     def for_model(self, adapter: Adapter) -> Arguments:
         """Fresh tensors for one pass. Floating-point inputs take the dtype of the weights."""
@@ -86,7 +97,7 @@ class Feed:
             for slot, given in trees.leaves(self.arguments, _Given)
         }
 
-    def _check_names(self, adapter: Adapter) -> None:
+    def _check_names(self, adapter: Adapter, complete: bool) -> None:
         signature = adapter.signature()
         if signature is None:
             return
@@ -105,7 +116,7 @@ class Feed:
                     "input, or pass a tuple if the two models name their arguments differently."
                 )
         try:
-            invoke(signature.bind, self.arguments)
+            invoke(signature.bind if complete else signature.bind_partial, self.arguments)
         except TypeError as error:
             raise UsageError(
                 f"{method} cannot take these inputs: {error}. {takes} Pass exactly those it needs."
@@ -113,6 +124,8 @@ class Feed:
 
 
 def _as_arguments(inputs: Any, adapters: Sequence[Adapter]) -> Arguments:
+    if isinstance(inputs, Feed):
+        return inputs.arguments
     if isinstance(inputs, (np.ndarray, *(adapter.tensor_type for adapter in adapters))):
         return {0: inputs}
     if isinstance(inputs, tuple | list):

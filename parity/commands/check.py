@@ -77,11 +77,19 @@ def run(arguments: argparse.Namespace) -> int:
             not_run.append(NotRun(source, str(error)))
             print(f"parity: {error}", file=sys.stderr)
     for case in cases:
+        name = case.name
         try:
-            results.append(case.compare(settings, partial(progress, case.name)))
-            print(results[-1], flush=True)
+            with case.built(settings, partial(progress, name)) as built:
+                results.append(built.compare())
+                print(results[-1], flush=True)
+                name = case.generation_name
+                is_due = results[-1].passed and case.may_decode
+                if is_due and (decoded := built.compare_generation()) is not None:
+                    results.append(decoded)
+                    print(decoded, flush=True)
+            del built  # or two cases' models are held at once
         except ParityError as error:
-            not_run.append(NotRun(case.name, str(error)))
+            not_run.append(NotRun(name, str(error)))
             print(f"parity: {error}", file=sys.stderr)
     print("", *summary_table(results, [case.name for case in not_run]), sep="\n")
     path = Path(arguments.reports or "reports", RESULTS_FILE)

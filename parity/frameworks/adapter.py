@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import math
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
@@ -61,6 +62,7 @@ class Adapter(ABC):
         self.model = model
         self.parts: dict[Node, Any] = {}
         self.tensors: dict[Weight, Any] = {}
+        self._is_held = False
         self.root = self._list("", model, None, set())
         floats = Counter[str]()
         for weight, tensor in self.tensors.items():
@@ -86,6 +88,11 @@ class Adapter(ABC):
     @abstractmethod
     def overwrite(self, weight: Weight, array: Array) -> None: ...
 
+    @staticmethod
+    @abstractmethod
+    def framework_attributes() -> frozenset[str]:
+        """The attributes that the framework keeps on every part for its own use."""
+
     @abstractmethod
     def _children(self, part: Any) -> Iterable[tuple[str, Any]]: ...
 
@@ -105,8 +112,9 @@ class Adapter(ABC):
     def wait(self) -> None:
         """Raise now any error of an operator that was launched asynchronously."""
 
-    def _eager_method(self, part: Any) -> Any:
-        return getattr(part, self.method)
+    def variable(self, tree: Any) -> Any:
+        """Tensors that a compiler must not take for constants."""
+        return tree
 
     def _watchable(self, part: Any) -> bool:
         return True
@@ -161,13 +169,33 @@ class Adapter(ABC):
         except (TypeError, ValueError):  # TorchScript methods have none
             return None
 
+    @contextmanager
+    def held(self, most: float = math.inf) -> Iterator[None]:
+        """Evaluation mode for several calls that build on one another's state, as a cache does.
+
+        Afterwards the buffers of at most that size are as before.
+        """
+        if self._is_held:
+            yield
+            return
+        with self.evaluating(), self._state_kept(most):
+            self._is_held = True
+            try:
+                yield
+            finally:
+                self._is_held = False
+
     def run(self, arguments: Arguments, observer: Observer | None = None) -> Any:
         """Call the model once in evaluation mode, and leave it as it was."""
+        return self.perform(partial(invoke, self.model, arguments), observer)
+
+    def perform(self, work: Callable[[], Any], observer: Observer | None = None) -> Any:
+        """The same for any code that calls the model or its parts."""
         raised: list[tuple[BaseException, Node]] = []
         watching = self._watching(observer, raised) if observer else nullcontext()
-        with self.evaluating(), self._state_kept(), watching:
+        with self.held(_SMALL_STATE), watching:
             try:
-                result = invoke(self.model, arguments)
+                result = work()
                 self.wait()
                 return result
             except Exception as error:
@@ -187,12 +215,12 @@ class Adapter(ABC):
         )
 
     @contextmanager
-    def _state_kept(self) -> Iterator[None]:
+    def _state_kept(self, most: float) -> Iterator[None]:
         """Put back running statistics and counters that a pass changes even in evaluation mode."""
         saved = [
             (weight, weight.read().copy())
             for weight in self.tensors
-            if not weight.required and weight.size <= _SMALL_STATE
+            if not weight.required and weight.size <= most
         ]
         try:
             yield
@@ -228,7 +256,7 @@ class Adapter(ABC):
     def _watch(
         self, node: Node, observer: Observer, raised: list[tuple[BaseException, Node]]
     ) -> Callable[..., Any]:
-        method = self._eager_method(self.parts[node])
+        method = getattr(self.parts[node], self.method)
 
         def watched(*args: Any, **kwargs: Any) -> Any:
             arguments = observer.enter(node, {**dict(enumerate(args)), **kwargs})

@@ -5,9 +5,8 @@ from __future__ import annotations
 import os
 import sys
 import tempfile
-from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import contextmanager, nullcontext
-from functools import cache
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -71,41 +70,23 @@ def uncompiled(listener: Callable[[], None] = lambda: None) -> Iterator[None]:
             listener()
         return function
 
-    executor, _JIT["_JitExecutor"] = _JIT["_JitExecutor"], plain
-    try:
-        with _variable("MS_JIT", "0") if in_graph_mode() else nullcontext():
-            yield
-    finally:
-        _JIT["_JitExecutor"] = executor
+    def tracing_already() -> bool:
+        listener()
+        return True
 
-
-def snapshot(cells: Iterable[Any]) -> Callable[[], None]:
-    """A function that takes from the cells whatever their passes have since put in attributes.
-
-    What an uncompiled pass leaves there would make up for the side effects that a graph drops.
-    """
-    saved = []
-    for cell in cells:
-        attributes: dict[str, Any] = vars(cell)
-        own = {name: attributes[name] for name in attributes.keys() - _framework_names()}
-        contents = [(held, held.copy()) for held in own.values() if type(held) in (list, dict)]
-        saved.append((attributes, own, contents))
-
-    def reset() -> None:
-        for attributes, own, contents in saved:
-            for name in attributes.keys() - own.keys() - _framework_names():
-                del attributes[name]
-            attributes.update(own)
-            for held, content in contents:
-                held.clear()
-                (held.extend if isinstance(held, list) else held.update)(content)
-
-    return reset
-
-
-@cache
-def _framework_names() -> frozenset[str]:
-    return frozenset(vars(ms.nn.Cell()))
+    bytecode = _JIT["PIJitCaptureContext"]
+    with ExitStack() as undo:
+        # MS_JIT is MindSpore's own switch. It tells of no call, and only ast mode heeds it.
+        undo.enter_context(_variable("MS_JIT", "0") if in_graph_mode() else nullcontext())
+        for owner, name, stand_in in (
+            (sys.modules[_JIT["__name__"]], "_JitExecutor", plain),
+            (sys.modules[_JIT["_jit_trace"].__module__], "jit_context", tracing_already),
+            (bytecode, "__enter__", lambda _: listener()),
+            (bytecode, "__exit__", lambda *_: None),
+        ):
+            undo.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, stand_in)
+        yield
 
 
 @contextmanager

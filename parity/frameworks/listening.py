@@ -25,10 +25,17 @@ class Listener(Protocol):
 class Listening:
     """The observer that tells a listener of the calls that Python makes."""
 
-    def __init__(self, model: Adapter, listener: Listener, gates: Mapping[Node, set[Gate]]) -> None:
+    def __init__(
+        self,
+        model: Adapter,
+        listener: Listener,
+        gates: Mapping[Node, set[Gate]],
+        replacing: bool = True,
+    ) -> None:
         self._model = model
         self._listener = listener
         self._gates = gates
+        self._replacing = replacing
 
     def enter(self, node: Node, arguments: Arguments) -> Arguments:
         self._listener.begin(node)
@@ -49,6 +56,8 @@ class Listening:
             if not isinstance(leaf, model.tensor_type) or (side, *slot) not in gates:
                 return leaf
             given = self._listener.tensor((side, *slot), model.to_numpy(leaf))
-            return leaf if given is None else model.from_numpy(given, model.dtype_of(leaf))
+            if given is None or not self._replacing:
+                return leaf
+            return model.from_numpy(given, model.dtype_of(leaf))
 
         return trees.rebuild(tree, heard)

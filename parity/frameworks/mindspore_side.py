@@ -7,11 +7,11 @@ import logging
 import os
 import sys
 import weakref
-from collections.abc import Collection, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
-from functools import partial
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from functools import cache, partial
 from pathlib import Path
-from types import FrameType, MethodType
+from types import FrameType
 from typing import Any
 
 import mindspore as ms
@@ -21,7 +21,7 @@ from mindspore.nn.utils import no_init_parameters
 
 from parity.errors import CheckpointError, DeviceError, summarise
 from parity.frameworks import compiling
-from parity.frameworks.adapter import Adapter, Arguments, Observer
+from parity.frameworks.adapter import Adapter, Observer
 from parity.frameworks.devices import Device
 from parity.records import Array, Entry, Weight
 
@@ -145,6 +145,10 @@ def load_state(cell: Any, state: Mapping[str, Array]) -> None:
     cell.init_parameters_data()
 
 
+def _is_nest(tree: Any) -> bool:
+    return type(tree) is tuple and all(isinstance(t, ms.Tensor) or _is_nest(t) for t in tree)
+
+
 def _first_few(lines: list[str]) -> list[str]:
     return lines[:5] + [f"and {len(lines) - 5} more like these"] * (len(lines) > 5)
 
@@ -252,12 +256,18 @@ class MindSporeAdapter(Adapter):
         tensor.assign_value(value)
         return True
 
-    def run(self, arguments: Arguments, observer: Observer | None = None) -> Any:
+    def perform(self, work: Callable[[], Any], observer: Observer | None = None) -> Any:
         with ExitStack() as undo:
             undo.callback(self._restore_rebound)
             if observer:  # Python cannot watch a compiled graph
-                undo.enter_context(compiling.uncompiled(partial(setattr, self, "_calls_jit", True)))
-            return super().run(arguments, observer)
+                undo.enter_context(self.uncompiled())
+            return super().perform(work, observer)
+
+    def variable(self, tree: Any) -> Any:
+        return ms.mutable(tree) if compiling.in_graph_mode() and _is_nest(tree) else tree
+
+    def uncompiled(self) -> AbstractContextManager[None]:
+        return compiling.uncompiled(partial(setattr, self, "_calls_jit", True))
 
     def _restore_rebound(self) -> None:
         while self._rebound:
@@ -265,15 +275,13 @@ class MindSporeAdapter(Adapter):
             if (tensor := reference()) is not None:
                 tensor.assign_value(before)
 
-    def _eager_method(self, part: Any) -> Any:
-        """jit's bytecode and trace modes have no switch."""
-        method = part.construct
-        if isinstance(method, MethodType) and compiling.is_compiled(method):
-            return MethodType(inspect.unwrap(method.__func__), part)
-        return method
-
     def wait(self) -> None:
         _EXECUTOR.sync()
+
+    @staticmethod
+    @cache
+    def framework_attributes() -> frozenset[str]:
+        return frozenset(vars(nn.Cell()))
 
     def _children(self, part: Any) -> Iterable[tuple[str, Any]]:
         return part._cells.items()  # type: ignore[no-any-return]

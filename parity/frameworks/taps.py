@@ -18,7 +18,7 @@ import numpy as np
 from mindspore import ops
 
 from parity.frameworks import compiling
-from parity.frameworks.adapter import Arguments, invoke
+from parity.frameworks.adapter import invoke
 from parity.frameworks.listening import Gate, Listener, Listening
 from parity.frameworks.mindspore_side import MindSporeAdapter
 from parity.records import Array, Node
@@ -66,12 +66,28 @@ def _call_back(number: Array, array: Array) -> Array:
         return array
 
 
+def _static(_: Any, shape: Any) -> Any:
+    """MindSpore would fail on a dynamic shape only as it runs the graph, and may abort then."""
+    if min(shape, default=0) < 0:
+        raise ValueError("A tensor's shape is not known before the graph runs.")
+    return shape
+
+
 @cache
 def _operator() -> Any:
     """It runs on the host, whichever device the graph is on."""
-    same = lambda number, tensor: tensor  # noqa: E731
-    operator = ops.Custom(_call_back, same, same, "pyfunc")
+    operator = ops.Custom(_call_back, _static, lambda _, dtype: dtype, "pyfunc")
     return operator.add_prim_attr("side_effect_io", True).set_device("CPU")
+
+
+class _Ear:
+    """The compiler hands a call of an object that it does not know to the Python interpreter."""
+
+    def hear(self, number: Any, tensor: Any) -> None:
+        _call_back(number.asnumpy(), tensor.asnumpy())
+
+
+_EAR = _Ear()
 
 
 # From here to `_tapped`, MindSpore's compiler reads the code. The constexprs run as it does so.
@@ -89,6 +105,11 @@ def _next_key(cell: int, start: Gate) -> str:
     onward = [gate[len(start)] for gate in gates if gate[: len(start)] == start and gate != start]
     ways = {"index" if isinstance(key, int) else "name" for key in onward}
     return " ".join([*ways, *["here"] * (start in gates)]) or "nowhere"
+
+
+def _overhear(number: Any, tensor: Any) -> Any:
+    _EAR.hear(number, tensor)  # @jit.typing: side_effect
+    return tensor
 
 
 def _through(tree: Any, tap: Any, cell: int, gate: Gate) -> Any:
@@ -124,23 +145,26 @@ def _tapped(self: Any, *args: Any, **kwargs: Any) -> Any:
 
 @contextmanager
 def tapping(
-    port: MindSporeAdapter, tapped: Mapping[Node, set[Gate]], anew: bool
-) -> Iterator[Callable[[Arguments, Listener], Any]]:
-    """Gives a function that runs the port, compiled as its user has it, for a listener.
+    port: MindSporeAdapter, tapped: Mapping[Node, set[Gate]], anew: bool, replacing: bool = True
+) -> Iterator[Callable[[Callable[[], Any], Listener], Any]]:
+    """Gives a function that does some work, one call of the compiled port, for a listener.
 
     Args:
         tapped: For each cell, the tensors that the listener hears.
         anew: Compile again, with the taps inside. Otherwise the graphs that exist stay closed, and
             only the cells that Python calls are heard.
+        replacing: Otherwise the listener's answers are dropped, and no tensor is copied. That also
+            works in a graph with dynamic shapes or interpreted statements.
     """
-    session = _Session(tapped)
+    session, tap = _Session(tapped), _operator() if replacing else _overhear
     observers: list[Listening] = []
 
-    def run(arguments: Arguments, listener: Listener) -> Any:
-        observer = Listening(port, listener, tapped)
+    def run(work: Callable[[], Any], listener: Listener) -> Any:
+        observer = Listening(port, listener, tapped, replacing)
         session.listener, observers[:] = listener, [observer]
+        listener.begin(port.root)  # in graph mode, Python never calls the top cell's construct
         with compiling.hushed():
-            result = port.run(observer.enter(port.root, arguments))
+            result = port.perform(work)
         if session.errors:
             raise session.errors.pop()
         return observer.leave(port.root, result)
@@ -160,13 +184,13 @@ def tapping(
         }
         for number, node in enumerate(session.nodes):
             if node is not port.root and node not in sealed:
-                undo.enter_context(_shadowed(port, node, number, observers))
+                undo.enter_context(_shadowed(port, node, number, observers, tap))
         yield run
 
 
 @contextmanager
 def _shadowed(
-    port: MindSporeAdapter, node: Node, number: int, observers: list[Listening]
+    port: MindSporeAdapter, node: Node, number: int, observers: list[Listening], tap: Any
 ) -> Iterator[None]:
     cell = port.parts[node]
     attributes, method = vars(cell), cell.construct
@@ -190,7 +214,7 @@ def _shadowed(
         "construct": shadow,
         "_parity_construct": method,
         "_parity_cell": number,
-        "_parity_tap": _operator(),
+        "_parity_tap": tap,
     }
     attributes.update(added)
     try:

@@ -6,7 +6,7 @@ import importlib.util
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -167,6 +167,11 @@ class TorchAdapter(Adapter):
 
     def wait(self) -> None:
         """Nothing to do: reading each result, as the recorder does, already waits."""
+
+    @staticmethod
+    @cache
+    def framework_attributes() -> frozenset[str]:
+        return frozenset(vars(torch.nn.Module())) - {"_buffers"}  # a pass may register others
 
     def _children(self, part: Any) -> Iterable[tuple[str, Any]]:
         return part._modules.items()  # type: ignore[no-any-return]

@@ -12,6 +12,9 @@ from parity.capture.inputs import Inputs
 from parity.comparison import compare, require_models
 from parity.errors import ModelError, ParityError, UsageError, origin, summarise
 from parity.frameworks.devices import Device
+from parity.generating import compare_generation
+from parity.generation.names import takes_cache
+from parity.generation.reading import NoDecoderError
 from parity.harness.loading import load_declared
 from parity.harness.port import Port, Text
 from parity.harness.references import Reference, port_config_of
@@ -20,6 +23,8 @@ from parity.judging.limits import Limit, load_limits
 from parity.migration.mapping import WeightMapping
 from parity.options import check_mode
 from parity.result import Result
+
+Progress = Callable[[str], None]
 
 
 @dataclass(frozen=True)
@@ -124,27 +129,46 @@ class Case:
         with self._running("reference", "building the reference"), lazily:
             return self.port.reference(*_given(copy.deepcopy(self.port.config)))
 
-    def compare(
-        self, settings: Settings, progress: Callable[[str], None] = lambda step: None
-    ) -> Result:
+    @property
+    def generation_name(self) -> str:
+        return f"{self.name}-generation"
+
+    @property
+    def may_decode(self) -> bool:
+        """False only where the declaration shows that there is no generation to check."""
+        declared = self.port
+        if declared.decoder is not None:
+            return bool(declared.decoder)
+        can_generate = getattr(declared.reference, "can_generate", None)
+        construct = getattr(declared.port, "construct", None)
+        return not (can_generate and construct) or can_generate() or takes_cache(construct)
+
+    def compare(self, settings: Settings, progress: Progress = lambda step: None) -> Result:
+        with self.built(settings, progress) as built:
+            return built.compare()
+
+    def compare_generation(self, settings: Settings) -> Result | None:
+        with self.built(settings) as built:
+            return built.compare_generation()
+
+    @contextmanager
+    def built(self, settings: Settings, progress: Progress = lambda step: None) -> Iterator[Built]:
+        """Both models, with MindSpore set up for them until the block ends."""
         from parity.frameworks import mindspore_side, torch_side
 
         declared = self.port
-        limits = [*load_limits(declared.limits), *settings.limits]
+        options = {
+            "limits": [*load_limits(declared.limits), *settings.limits],
+            "mapping": declared.mapping,
+            "excuse": declared.excuse,
+            "progress": progress,
+        }
         threads = torch_side.one_thread() if settings.device.kind == "cpu" else nullcontext()
         with mindspore_side.fresh_state(settings.mode), threads:
             progress(f"loading {declared.pretrained}" if self.pretrained else "building the models")
             reference, port, inputs = self.build()
-            return compare(
-                reference.to(torch_side.find_device(settings.reference_device)),
-                port,
-                inputs,
-                limits=limits,
-                mapping=declared.mapping,
-                excuse=declared.excuse,
-                name=self.name,
-                progress=progress,
-            )
+            reference = reference.to(torch_side.find_device(settings.reference_device))
+            yield Built(self, (reference, port, inputs), options)
 
     def _checkpoint_config(self) -> Any:
         """Checked before any weights are fetched. None if the reference is not transformers'."""
@@ -167,6 +191,26 @@ class Case:
                 f"{origin(error)}Check that code, and the config in the declaration.",
                 side,
             ) from error
+
+
+@dataclass(frozen=True)
+class Built:
+    case: Case
+    arguments: tuple[Any, Any, Inputs]
+    options: dict[str, Any]
+
+    def compare(self) -> Result:
+        return compare(*self.arguments, **self.options, name=self.case.name)
+
+    def compare_generation(self) -> Result | None:
+        """None if the port turns out to be no decoder, and was not declared as one."""
+        decoder, name = self.case.port.decoder or None, self.case.generation_name
+        try:
+            return compare_generation(*self.arguments, **self.options, decoder=decoder, name=name)
+        except NoDecoderError:
+            if decoder:
+                raise
+            return None
 
 
 def cases_of(ports: list[Port], pretrained: bool) -> list[Case]:

@@ -10,6 +10,7 @@ from typing import Any, Literal
 from parity.capture.inputs import Inputs
 from parity.configs.reading import is_config
 from parity.errors import UsageError
+from parity.generation.declaration import Decoder
 from parity.judging.limits import Excuses, Limits
 from parity.migration.mapping import Rules, WeightMapping
 from parity.pairing.explicit import PathMapping
@@ -57,6 +58,8 @@ class Port:
     limits: Limits = ()
     mapping: PathMapping | None = None
     excuse: Excuses | None = None
+    decoder: Decoder | Literal[False] | None = None
+    """How it decodes, where its signatures do not tell. False leaves out the generation suite."""
     port_config: type | None = None
     """The port's own config class, to which the reference's config is translated."""
     renames: Mapping[str, str] | None = None
@@ -91,6 +94,8 @@ class Port:
                 f"Port {self.name!r} names a pretrained checkpoint, so its reference must be a "
                 "class with from_pretrained(), as transformers' models are."
             )
+        if self.decoder is not False and not isinstance(self.decoder, Decoder | None):
+            raise UsageError(f"Port {self.name!r}: decoder must be a parity.Decoder, or False.")
         self._settle_configs()
 
     def _settle_configs(self) -> None:

@@ -18,15 +18,22 @@ GROUP = "parity.ports"
 
 def installed() -> dict[str, str]:
     """The name of each port that a package registers, and where it is."""
-    points = sorted(entry_points(group=GROUP), key=lambda point: point.name)
-    places = {point.name: point.value for point in points}
+    points = list(entry_points(group=GROUP))
+    places = {point.name: point.value for point in points if not is_bundled(point.value)}
     for point in points:
-        if point.value != places[point.name]:
+        if point.value != places.setdefault(point.name, point.value) and not is_bundled(
+            point.value
+        ):
             raise UsageError(
                 f"Two packages register a port named {point.name!r}: {point.value} and "
                 f"{places[point.name]}. Rename one of the entry points."
             )
-    return places
+    return dict(sorted(places.items()))
+
+
+def is_bundled(place: str) -> bool:
+    """A bundled port gives way to another package's of the same name or ``model_type``."""
+    return place.startswith("parity_models.")
 
 
 def find_ports(selected: Iterable[str], configured: Iterable[str], folder: Path) -> list[Port]:

@@ -18,7 +18,7 @@ from parity.errors import ConfigError, ParityError, suggest
 from parity.harness.ownership import contested, model_types_of
 from parity.harness.port import Port
 from parity.harness.references import config_class_of, reference_for
-from parity.harness.registry import installed, load_ports
+from parity.harness.registry import installed, is_bundled, load_ports
 
 _NEAREST = 3
 
@@ -41,15 +41,17 @@ def route(config: Any, port: str | None = None, own: Sequence[Port] = ()) -> Por
         raise _unrouted(config, named, [], f"{port}:")
     if owner := _owner(config, own):
         return owner
-    ports, broken = [], []
-    for name in installed():
+    others: list[Port] = []
+    bundled: list[Port] = []
+    broken = []
+    for name, place in installed().items():
         try:
-            ports += load_ports(name, Path.cwd())
+            (bundled if is_bundled(place) else others).extend(load_ports(name, Path.cwd()))
         except ParityError as error:
             broken.append(f"The installed port {name!r} was left out. {error}")
-    if owner := _owner(config, ports):
+    if owner := _owner(config, others) or _owner(config, bundled):
         return owner
-    raise _unrouted(config, [*own, *ports], broken)
+    raise _unrouted(config, [*own, *others, *bundled], broken)
 
 
 def with_config(

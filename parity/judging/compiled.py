@@ -79,9 +79,12 @@ def compiled_remarks(
             advice = "To compare without that, pass Excuses(empty_capture=True)."
             return [Problem("empty", f"{message}\n{advice}")], []
         notes.append(f"{message} {uncompiled}")
-    elif compiled.is_disturbed:
-        notes.append(f"Tapping the graph changes its result, as if it shares memory. {uncompiled}")
-    elif paths := dict.fromkeys(frame.node.path for frame in compiled.unheard):
+    elif compiled.is_overheard:
+        notes.append(
+            "The graph's tensors can be read but not replaced, so own errors are the uncompiled "
+            "port's, and accumulated errors the graph's."
+        )
+    if paths := dict.fromkeys(frame.node.path for frame in compiled.unheard):
         notes.append(f"Compared uncompiled, since no tap reaches them: {some(paths, 4)}.")
     if paths := dict.fromkeys(sorted(node.path or "the top cell" for node in healed)):
         notes.append(f"Uncompiled, the port differs in {some(paths, 4)}. Compiled, it does not.")

@@ -45,6 +45,7 @@ def finding_of(difference: Difference, cause: str, advice: str) -> Finding:
     tensor = f"Its {difference.gate[0]}" if is_own else f"What it passes to {take.node.path}"
     due = take.arrays[difference.gate].shape
     how = how_far(found, "right") if found else f"has shape {difference.shape}, not {due}."
+    how = f"lacks the entry {difference.gate[-1]!r}." if difference.shape is None else how
     place = locate(supplier.node, supplier, None, False) if is_own else take.called_at
     return Finding(cause, f"{tensor} {how}\n{advice}", found, place)
 

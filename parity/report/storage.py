@@ -18,7 +18,8 @@ from parity.files import write_text
 from parity.result import Result
 
 FORMAT = "parity-results"
-VERSION = 1
+VERSION = 2
+"""Each version only adds fields that have defaults, so the earlier ones read as they are."""
 
 
 @dataclass(frozen=True)
@@ -67,10 +68,10 @@ def load_results(path: str | os.PathLike[str]) -> list[Result]:
         raise UsageError(f"{path} is not whole JSON ({error}). Run the comparison again.") from None
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise UsageError(f"{path} is not a file of parity results.")
-    if document.get("version") != VERSION:
+    if document.get("version") not in range(1, VERSION + 1):
         raise UsageError(
-            f"{path} has format version {document.get('version')}, and this parity reads version "
-            f"{VERSION}. Upgrade parity."
+            f"{path} has format version {document.get('version')}, and this parity reads up to "
+            f"version {VERSION}. Upgrade parity."
         )
     try:
         return from_plain(document.get("results"))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from parity.result import OWN_LIMIT, Bound, Culprit, Measurement, Result, passing_limit
+from parity.result import OWN_LIMIT, Bound, Culprit, Generation, Measurement, Result, passing_limit
 
 _MOST_CULPRITS = 12
 _MOST_LISTED = 6
@@ -14,8 +14,10 @@ _MOST_LISTED = 6
 def describe(result: Result) -> str:
     """The verdict, then each culprit and problem."""
     layers = _count(len(result.layers), "layer")
+    if result.generation and not result.layers:
+        layers = _count(len(result.generation.steps), "step")
     if result.passed:
-        lines = [f"PASSED {result.name}: {layers} agree"]
+        lines = [f"PASSED {result.name}: {layers}{_decoded(result.generation)} agree"]
     elif result.culprits:
         lines = [f"FAILED {result.name}: {_count(len(result.culprits), 'culprit')} in {layers}"]
     else:
@@ -44,16 +46,18 @@ def summary_table(results: Sequence[Result], not_run: Iterable[str] = ()) -> lis
     rows = [("port", "verdict", "layers", "unpaired", "own", "accumulated", "time", "culprits")]
     rows += [(name, "NOT RUN", "-", "-", "-", "-", "-", "-") for name in not_run]
     for result in sorted(results, key=lambda result: (result.passed, result.name)):
+        steps = result.generation.steps if result.generation else []
         rows.append(
             (
                 result.name,
                 "agrees" if result.passed else "DIVERGES",
-                str(len(result.layers)),
-                str(len(result.unpaired)),
+                str(len(result.layers)) if result.layers or not steps else "-",
+                str(len(result.unpaired)) if result.layers or not steps else "-",
                 _largest(layer.own for layer in result.layers),
                 _largest(
                     [layer.accumulated for layer in result.layers]
-                    + [output.measurement for output in result.outputs]
+                    + [found.measurement for found in result.outputs]
+                    + [step.measurement for step in steps]
                 ),
                 f"{result.seconds:.1f}s",
                 _some((_path(culprit.path) for culprit in result.culprits), 2) or "-",
@@ -69,6 +73,12 @@ def summary_table(results: Sequence[Result], not_run: Iterable[str] = ()) -> lis
         if layer.own and layer.own_limit.reason and layer.own.error > OWN_LIMIT
     }
     return lines + list(notes)[:_MOST_LISTED] + list(dict.fromkeys(map(_environment, results)))
+
+
+def _decoded(found: Generation | None) -> str:
+    if not found or not found.searches:
+        return ""
+    return f", {len(found.searches)} searches and {len(found.distributions)} distributions"
 
 
 def _culprit(culprit: Culprit) -> Iterator[str]:

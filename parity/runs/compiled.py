@@ -9,12 +9,14 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
 
 from parity.capture.masks import is_mask
 from parity.errors import ModelError
+from parity.frameworks.adapter import invoke
 from parity.frameworks.listening import Gate, Listener
 from parity.judging.measure import holds_masked_scores, measure
 from parity.records import Array, Node
@@ -42,12 +44,15 @@ class CompiledRun:
     unheard: list[Frame] = field(default_factory=list)
     obstacle: ModelError | None = None
     """Why no graph with taps could be run."""
-    is_disturbed: bool = False
-    """The taps changed the port's result, so what they heard says nothing."""
+    is_overheard: bool = False
+    """The graph bore no replacing of its tensors, so only their accumulated errors are known."""
 
 
 def run_compiled(bench: Bench, trace: Trace, reset: Callable[[], None]) -> CompiledRun:
-    """``reset`` takes from the cells whatever uncompiled passes have left in their attributes."""
+    """``reset`` takes from the cells whatever uncompiled passes have left in their attributes.
+
+    That would make up for the side effects that a graph drops.
+    """
     from parity.frameworks.compiling import graphs_forgotten
 
     port = bench.port
@@ -80,14 +85,16 @@ class _Inspection:
         self, bench: Bench, trace: Trace, run: CompiledRun, reset: Callable[[], None]
     ) -> None:
         self._bench, self._trace, self._run, self._reset = bench, trace, run, reset
-        self._tape = record_tape(bench.port, bench.feed.for_model(bench.port))
+        self._tape = record_tape(bench.port, self._call())
         self._gates = gates_of(self._tape)
 
     def complete(self) -> None:
         run = self._run
-        self._with_taps(self._gates, True, self._inside)
-        if run.is_disturbed:
-            return
+        with suppress(ModelError):
+            self._with_taps(self._gates, True, self._inside)
+        if not run.free:
+            run.is_overheard = True
+            self._with_taps(gates_of(self._tape, replacing=False), True, self._inside)
         found = {outer for d in run.differences for outer in _lineage(d.supplier)}
         if self._bench.port.mode == "jit":  # its own graphs may hold other constants or weights
             closed = self._with_taps(self._gates, False, lambda go: self._isolated(go)[1])
@@ -102,13 +109,15 @@ class _Inspection:
             free = measure_finals(self._bench, go(watcher))
         finally:
             measurements = watcher.gauge.measurements()
-        run.is_disturbed = self._drifts(free) and not self._drifts(run.final)
-        if not run.is_disturbed:
-            free.measurements, run.free = measurements, free
-            run.unheard = [frame for frame in self._trace.frames if frame not in watcher.heard]
-            run.own, run.differences = self._isolated(go)
+        if self._drifts(free) and not self._drifts(run.final):
+            raise ModelError("With taps it gives another result, as if its cells share memory.")
+        run.own, run.differences = self._isolated(go)
+        free.measurements, run.free = measurements, free
+        run.unheard = [frame for frame in self._trace.frames if frame not in watcher.heard]
 
     def _isolated(self, go: _Run) -> tuple[dict[Site, Measurement], list[Difference]]:
+        if self._run.is_overheard:
+            return {}, self._follow(go)
         isolation = _Isolation(self._trace.frames[0])
         go(isolation)
         limits = self._bench.limits
@@ -118,14 +127,23 @@ class _Inspection:
         return isolation.own, self._follow(go) if is_wrong else []
 
     def _follow(self, go: _Run) -> list[Difference]:
-        follower = Follower(self._tape, self._bench.padding, self._bench.limits)
+        follower = Follower(self._tape, self._bench.padding.hidden, self._bench.limits)
         go(follower)
-        return follower.differences
+        if not self._run.is_overheard:
+            return follower.differences
+        # Nothing was replaced: rounding has built up, and all after the first fault is its echo.
+        limits = self._bench.limits
+        is_wrong = self._drifts(self._run.final) or any(
+            found and not limits.accumulated(difference.supplier.node).admits(found)
+            for difference in follower.differences
+            for found in [difference.measurement]
+        )
+        return follower.differences[:1] if is_wrong else []
 
     def _with_fewer_taps(self) -> list[Difference]:
         """A tap can prevent the fusion or folding that is wrong. Take them out by levels."""
         depths = {take.node: len(_lineage(take)) for take in self._tape.walk()}
-        for depth in reversed(range(1, max(depths.values()))):
+        for depth in reversed(range(2, max(depths.values()))):
             gates = {node: held for node, held in self._gates.items() if depths[node] <= depth}
             if differences := self._with_taps(gates, True, self._follow):
                 return differences
@@ -136,10 +154,13 @@ class _Inspection:
     ) -> _T:
         from parity.frameworks.taps import tapping
 
-        bench = self._bench
         self._reset()
-        with tapping(bench.port, gates, anew) as run:
-            return work(lambda listener: run(bench.feed.for_model(bench.port), listener))
+        with tapping(self._bench.port, gates, anew, not self._run.is_overheard) as run:
+            return work(lambda listener: run(self._call(), listener))
+
+    def _call(self) -> Callable[[], Any]:
+        port = self._bench.port
+        return partial(invoke, port.model, self._bench.feed.for_model(port))
 
     def _drifts(self, free: FreeRun) -> bool:
         limits, root = self._bench.limits, self._bench.port.root
@@ -165,7 +186,7 @@ class _Paired(Cursor[Frame]):
 
 class _Watcher(_Paired):
     def __init__(self, top: Frame) -> None:
-        super().__init__(top)
+        super().__init__([top])
         self.gauge = Gauge()
 
     def tensor(self, gate: Gate, array: Array) -> None:
@@ -175,7 +196,7 @@ class _Watcher(_Paired):
 
 class _Isolation(_Paired):
     def __init__(self, top: Frame) -> None:
-        super().__init__(top)
+        super().__init__([top])
         self.own: dict[Site, Measurement] = {}
 
     def tensor(self, gate: Gate, array: Array) -> Array | None:

@@ -7,24 +7,26 @@ tensor that still differs was made wrong by the very code that handed it over.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
 
 import numpy as np
 
 from parity import trees
-from parity.capture.masks import Padding
 from parity.capture.probes import identical, signature
 from parity.frameworks.adapter import Arguments
 from parity.frameworks.listening import Gate
 from parity.judging.limits import LimitTable
 from parity.judging.measure import measure
-from parity.records import Array, Node, Value
+from parity.records import Array, Node, Shape, Value
 from parity.result import Measurement
 
 if TYPE_CHECKING:
     from parity.frameworks.mindspore_side import MindSporeAdapter
+
+Hidden = Callable[[Shape, bool], Array | None]
+"""From a tensor's shape, and whether it is floating, to its positions that are not judged."""
 
 
 @dataclass(eq=False)
@@ -36,6 +38,10 @@ class Take:
     called_at: tuple[str, int] | None
     children: list[Take] = field(default_factory=list)
     arrays: dict[Gate, Array] = field(default_factory=dict)
+    given: set[Any] = field(default_factory=set)
+    """Its arguments that are not None."""
+    entries: set[Gate] = field(default_factory=set)
+    """The input tensors that lie directly in a plain list or dict."""
     numbers: dict[Any, int] = field(default_factory=dict)
     """Its arguments that are plain integers."""
     changed: set[Any] = field(default_factory=set)
@@ -47,34 +53,38 @@ class Take:
             yield from child.walk()
 
 
-def record_tape(port: MindSporeAdapter, arguments: Arguments) -> Take:
+def record_tape(port: MindSporeAdapter, work: Callable[[], Any]) -> Take:
+    """The top take stands for ``work``, whose calls are its children."""
     recorder = _Recorder(port)
-    port.run(arguments, recorder)
-    return recorder.takes[0]
+    port.perform(work, recorder)
+    return recorder.top
 
 
-def gates_of(tape: Take) -> dict[Node, set[Gate]]:
-    """For each cell, the tensors that can be replaced with copies."""
+def gates_of(tape: Take, replacing: bool = True) -> dict[Node, set[Gate]]:
+    """For each cell, its tensors or, if ``replacing``, those that can be replaced with copies."""
     gates: dict[Node, set[Gate]] = defaultdict(set)
     for take in tape.walk():
         gates[take.node].update(take.arrays)
-    for take in tape.walk():
+    for take in tape.walk() if replacing else ():
         gates[take.node] -= {g for g in take.arrays if g[0] == "input" and g[1] in take.changed}
     return dict(gates)
 
 
 class _Recorder:
     def __init__(self, port: MindSporeAdapter) -> None:
-        self.takes: list[Take] = []
+        self.top = Take(port.root, None, None)
         self._port = port
-        self._open: list[tuple[Take, Arguments]] = []
+        self._open: list[tuple[Take, Arguments]] = [(self.top, {})]
         self._kept: dict[tuple[Any, ...], Array] = {}
 
     def enter(self, node: Node, arguments: Arguments) -> Arguments:
-        parent = self._open[-1][0] if self._open else None
+        parent = self._open[-1][0]
         take = Take(node, parent, self._port.call_site(), arrays=self._read("input", arguments))
+        take.given = {key for key, given in arguments.items() if given is not None}
+        held = {key for key, given in arguments.items() if type(given) in (list, dict)}
+        take.entries = {gate for gate in take.arrays if len(gate) == 3 and gate[1] in held}
         take.numbers = {key: given for key, given in arguments.items() if type(given) is int}
-        (parent.children if parent else self.takes).append(take)
+        parent.children.append(take)
         self._open.append((take, arguments))
         return arguments
 
@@ -116,10 +126,10 @@ C = TypeVar("C", bound=_Call)
 class Cursor(Generic[C]):
     """A listener that keeps its place in the calls of an earlier pass."""
 
-    def __init__(self, top: C) -> None:
+    def __init__(self, first: Sequence[C]) -> None:
         self.heard: set[C] = set()
         self._open: list[C | None] = []
-        self._ahead: list[list[C]] = [[top]]
+        self._ahead: list[list[C]] = [list(first)]
 
     @property
     def call(self) -> C | None:
@@ -142,11 +152,12 @@ class Cursor(Generic[C]):
         self._ahead.pop()
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Difference:
     take: Take
     gate: Gate
-    shape: tuple[int, ...]
+    shape: Shape | None
+    """None if the tensor is missing from its list or dict."""
     measurement: Measurement | None
     """None if the shapes differ."""
 
@@ -159,23 +170,40 @@ class Difference:
 class Follower(Cursor[Take]):
     """Measures each tensor against the tape's, and puts the tape's in its place."""
 
-    def __init__(self, tape: Take, padding: Padding, limits: LimitTable) -> None:
-        super().__init__(tape)
+    def __init__(self, tape: Take, hidden: Hidden, limits: LimitTable) -> None:
+        super().__init__(tape.children)
         self.differences: list[Difference] = []
-        self._padding = padding
+        self._hidden = hidden
         self._limits = limits
+        self._unheard: dict[Take, set[Gate]] = {}
+
+    def begin(self, node: Node) -> None:
+        super().begin(node)
+        if (take := self.call) and take.parent and take.parent.parent:
+            due = take.entries & take.arrays.keys()
+            self._unheard[take] = {gate for gate in due if gate[1] not in take.changed}
+
+    def end(self) -> None:
+        """A call that was not given all it needs is not to blame for what it did."""
+        if (take := self.call) and (missing := self._unheard.pop(take, None)):
+            inside = set(take.walk())
+            if wrong := [d for d in self.differences if d.supplier in inside]:
+                del self.differences[self.differences.index(wrong[0]) :]
+                self.differences.append(Difference(take, min(missing, key=str), None, None))
+        super().end()
 
     def tensor(self, gate: Gate, array: Array) -> Array | None:
         take = self.call
         if take is None or (due := take.arrays.get(gate)) is None:
             return None
+        self._unheard.get(take, set()).discard(gate)
         if due.shape != array.shape:
             self.differences.append(Difference(take, gate, array.shape, None))
             return None
         if identical(np.asarray(array, order="C"), due):
             return None
         floating = due.dtype.kind in "fc"
-        hidden = self._padding.hidden(due.shape, floating)
+        hidden = self._hidden(due.shape, floating)
         found = measure(array, Value(lambda: due, due.shape, floating, None, 0, -1, hidden=hidden))
         difference = Difference(take, gate, array.shape, found)
         if not self._limits.own(difference.supplier.node).admits(found):

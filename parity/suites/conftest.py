@@ -30,20 +30,32 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     metafunc.parametrize("case", cases, ids=[case.name for case in cases])
 
 
+def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
+    """A port that is known to decode nothing gets no generation test."""
+
+    def applies(item: Any) -> bool:
+        case = getattr(item, "callspec", None) and item.callspec.params.get("case")
+        is_generation = item.path.name == "test_generation.py"
+        return not (is_generation and isinstance(case, Case)) or case.may_decode
+
+    items[:] = filter(applies, items)
+
+
 @pytest.fixture
-def check(
-    request: pytest.FixtureRequest, case: Case
-) -> Callable[[Callable[[Settings], Result]], None]:
+def check(request: pytest.FixtureRequest, case: Case) -> Callable[..., None]:
     """Runs a comparison, hands its result to the summary, and fails the test unless it passed."""
 
-    def run(comparison: Callable[[Settings], Result]) -> None:
-        outcome: dict[str, Any] = {"name": case.name, "error": "The test crashed."}
+    def run(comparison: Callable[[Settings], Result | None], name: str = case.name) -> None:
+        outcome: dict[str, Any] = {"name": name, "error": "The test crashed."}
         request.node.stash[OUTCOME] = outcome
         try:
             result = comparison(settings_of(request.config))
         except ParityError as error:
             failure = outcome["error"] = str(error)
         else:
+            if result is None:
+                del request.node.stash[OUTCOME]
+                pytest.skip("The reference is no decoder. If it is one, declare a parity.Decoder.")
             outcome["result"] = to_plain(result)
             failure = "" if result.passed else str(result)
         if failure:

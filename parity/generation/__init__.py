@@ -1,0 +1,1 @@
+"""Decode with either model, and compare what the two generate."""

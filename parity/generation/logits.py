@@ -1,0 +1,191 @@
+"""Feed both sides the same tokens, and compare each step's logits, with the cache and without."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Literal
+
+import numpy as np
+
+from parity.errors import ModelError
+from parity.generation.prompts import Prompt
+from parity.generation.schedules import Schedule
+from parity.generation.stepping import Stepper
+from parity.generation.tracing import Tracer
+from parity.judging.culprits import Charge, Finding, culprit_of
+from parity.judging.limits import LimitTable
+from parity.judging.measure import measure
+from parity.records import Array, Node, Value
+from parity.result import Culprit, Problem, Step
+
+if TYPE_CHECKING:
+    from parity.frameworks.mindspore_side import MindSporeAdapter
+
+_COMPILED_STEPS = 2
+"""Each step has shapes of its own, and so costs a compilation."""
+
+
+@dataclass
+class Report:
+    """What the checks of one comparison have found so far."""
+
+    steps: list[Step] = field(default_factory=list)
+    culprits: list[Culprit] = field(default_factory=list)
+    problems: list[Problem] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def noise(self) -> float:
+        """How far the port's logits may be from the reference's where they were not measured."""
+        found = [step.measurement for step in self.steps]
+        return 4 * max(max(m.max_abs, float(np.finfo(np.float32).eps) * m.scale) for m in found)
+
+
+class LogitCheck:
+    def __init__(
+        self,
+        reference: Stepper,
+        port: Stepper,
+        adapter: MindSporeAdapter,
+        schedules: list[Schedule],
+        limits: LimitTable,
+    ) -> None:
+        self.limit = limits.accumulated(adapter.root)
+        self.report = Report()
+        self._reference, self._port, self._adapter = reference, port, adapter
+        self._schedules, self._limits = schedules, limits
+        self._due: list[list[Array]] = []
+
+    def full(self) -> Prompt | None:
+        """The tokens on which the full passes differ, if they do."""
+        self._due = [schedule.full(self._reference) for schedule in self._schedules]
+        self.report.steps.clear()
+        for schedule, due in zip(self._schedules, self._due, strict=True):
+            steps = self._measured("full", schedule, schedule.full(self._port), due)
+            self.report.steps += steps
+            if not all(step.passed for step in steps):
+                return schedule.whole
+        return None
+
+    def cached(self) -> None:
+        """The second schedule runs on whatever the first has left in the port."""
+        with self._port.kept():
+            found = [self._attempt(schedule) for schedule in self._schedules]
+        for number, (scores, error) in enumerate(found):
+            schedule = self._schedules[number]
+            steps = self._measured("cached", schedule, scores, self._due[number])
+            is_like_full = all(step.passed for step in steps) or not self._adopt_cached(number)
+            steps = self._measured("cached", schedule, scores, self._due[number])
+            wrong = next((step for step in steps if not step.passed), None)
+            if error and not wrong and scores and schedule.feeds[len(scores) - 1] > 1:
+                self.report.notes.append("The cache takes only one token at a time.")
+                error = None
+            self.report.steps += steps
+            if wrong:
+                history = [*self._schedules[:number], schedule.until(wrong.number)]
+                tracer = Tracer(self._adapter, self._port, history, self._limits)
+                advice = f"That is {_when(wrong)}, with the cache. Without one it agrees."
+                if wrong.number and wrong.tokens > 1:
+                    advice += " If it is made for one token at a time, say Decoder(one_token=True)."
+                if number and self._agrees_afresh(number):
+                    advice += " So does a first sequence: something is left of the one before."
+                return self._charge(wrong, lambda: tracer.cached(advice) if is_like_full else [])  # noqa: B023
+            if error:
+                raise ModelError(
+                    f"At step {len(scores)} of decoding with its cache: {error} If the cache has "
+                    "another convention, declare it as parity.Decoder(step=...).",
+                    error.side,
+                    error.path,
+                ) from error.__cause__
+        return None
+
+    def compiled(self) -> None:
+        schedule = self._schedules[0]
+        schedule = schedule.until(min(_COMPILED_STEPS, len(schedule.feeds)))
+        with self._port.kept():
+            scores = list(schedule.cached(self._port))
+        steps = self._measured("compiled", schedule, scores, self._due[0])
+        self.report.steps += steps
+        if wrong := next((step for step in steps if not step.passed), None):
+            tracer = Tracer(self._adapter, self._port, [schedule.until(wrong.number)], self._limits)
+            advice = f"That is {_when(wrong)}, compiled and with the cache. Uncompiled it agrees."
+            self._charge(wrong, lambda: tracer.compiled(advice))
+
+    def _attempt(self, schedule: Schedule) -> tuple[list[Array], ModelError | None]:
+        scores = []
+        try:
+            for step in schedule.cached(self._port):
+                scores.append(step)
+        except ModelError as error:
+            return scores, error
+        return scores, None
+
+    def _adopt_cached(self, number: int) -> bool:
+        """Hold the port to the reference's cached steps, if they are not those of its full pass."""
+        reference, schedule = self._reference, self._schedules[number]
+        if not reference.has_cache:
+            return False
+        with reference.kept():
+            cached = list(schedule.cached(reference))
+        if all(
+            step.passed for step in self._measured("cached", schedule, cached, self._due[number])
+        ):
+            return False
+        self._due[number] = cached
+        note = "The reference's cached steps differ from its full pass, and the port's follow them."
+        self.report.notes += [note] * (note not in self.report.notes)
+        return True
+
+    def _agrees_afresh(self, number: int) -> bool:
+        schedule = self._schedules[number]
+        with self._port.kept():
+            scores, _ = self._attempt(schedule)
+        return all(s.passed for s in self._measured("cached", schedule, scores, self._due[number]))
+
+    def _charge(self, wrong: Step, trace: Callable[[], list[tuple[Node, Finding]]]) -> None:
+        try:
+            findings = trace()
+        except ModelError:  # the port does not bear its tensors being replaced
+            findings = []
+        charges: dict[Node, Charge] = {}
+        for node, finding in findings:
+            charges.setdefault(node, Charge()).findings.append(finding)
+        for node, charge in charges.items():
+            culprit = culprit_of(node, charge, None, self._limits.own(node))
+            self.report.culprits.append(Culprit(**{**vars(culprit), "step": wrong.number}))
+        error = wrong.limit.judged(wrong.measurement)
+        message = (
+            f"The {wrong.way} logits are off by {error:.1e} {_when(wrong)}, over the limit of "
+            f"{wrong.limit.value:.0e}."
+        )
+        self.report.problems.append(Problem("logits", message))
+
+    def _measured(
+        self,
+        way: Literal["full", "cached", "compiled"],
+        schedule: Schedule,
+        found: list[Array],
+        due: list[Array],
+    ) -> list[Step]:
+        def steps() -> Iterator[Step]:
+            counts = [schedule.ends[0], *schedule.feeds]
+            for number, (ours, theirs, count) in enumerate(zip(found, due, counts, strict=False)):
+                theirs = np.ascontiguousarray(theirs[:, -ours.shape[1] :])
+                if ours.shape != theirs.shape:
+                    raise ModelError(
+                        f"At step {number} the port's logits have shape {ours.shape}, and the "
+                        f"reference's {theirs.shape}. Run parity.compare to see where they part.",
+                        "port",
+                    )
+                value = Value(theirs.view, theirs.shape, True, None, 0, -1)
+                yield Step(way, counts[0], number, count, measure(ours, value), self.limit)
+
+        return list(steps())
+
+
+def _when(step: Step) -> str:
+    if not step.number:
+        return f"at step 0, on a prompt of {step.prompt_length} tokens"
+    several = f", which is fed {step.tokens} tokens at once," if step.tokens > 1 else ""
+    return f"at step {step.number}{several} after a prompt of {step.prompt_length}"

@@ -1,0 +1,276 @@
+"""Trace a fault that shows only with the cache to the cell whose code is wrong.
+
+The port's full pass is known to be right. Each tensor of the cached step must be the newest part of
+the same tensor of that pass, and what a cell is given as its cache must be what it last returned.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
+from difflib import SequenceMatcher
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from parity.capture.masks import is_mask
+from parity.errors import ModelError
+from parity.frameworks.adapter import Arguments
+from parity.frameworks.listening import Gate, Listening
+from parity.generation.names import Parameters
+from parity.generation.schedules import Schedule
+from parity.generation.stepping import Runner, Stepper
+from parity.judging.culprits import Finding, finding_of
+from parity.judging.limits import LimitTable
+from parity.records import Array, Node, Shape
+from parity.runs.tape import Difference, Follower, Take, gates_of, record_tape
+
+if TYPE_CHECKING:
+    from parity.frameworks.mindspore_side import MindSporeAdapter
+
+_MOST_TRIALS = 12
+
+_Place = tuple[Take, Gate]
+_Amendments = Mapping[Take, Arguments]
+
+
+class Tracer:
+    """The last step of the last schedule is the first that is wrong."""
+
+    def __init__(
+        self,
+        port: MindSporeAdapter,
+        stepper: Stepper,
+        history: Sequence[Schedule],
+        limits: LimitTable,
+    ) -> None:
+        self._port, self._stepper, self._history, self._limits = port, stepper, history, limits
+        self._whole = history[-1].whole
+        self._start = [0, *history[-1].ends][-2]
+        self._twins: dict[Take, Take] = {}
+
+    def cached(self, advice: str) -> list[tuple[Node, Finding]]:
+        from parity.frameworks.compiling import uncompiled
+
+        with uncompiled():
+            *earlier, self._script = self._tapes(partial(self._replay, last=2))
+            with self._stepper.kept():
+                session = self._stepper.start(self._whole, cached=False)
+                (full,) = self._tapes(session.scores)
+            before = dict(_aligned(self._script, earlier[0])) if earlier else {}
+            self._twins = dict(_aligned(self._script, full))
+            for take in self._script.walk():
+                take.arrays = self._due(take, self._twins.get(take), before.get(take))
+            harmful = list(self._harmful(self._follow()))
+            return [found for group in harmful for found in self._blame(group, advice)]
+
+    def compiled(self, advice: str) -> list[tuple[Node, Finding]]:
+        """Here the uncompiled step is the one that is known to be right."""
+        from parity.frameworks.compiling import uncompiled
+        from parity.frameworks.taps import tapping
+
+        with uncompiled():
+            (tape,) = self._tapes(self._replay)
+        follower = Follower(tape, self._hidden, self._limits)
+
+        def tapped(work: Callable[[], Any]) -> Any:
+            with tapping(self._port, gates_of(tape), anew=True) as run:
+                return run(work, follower)
+
+        self._replay(tapped)
+        return [
+            (d.supplier.node, finding_of(d, "compilation", advice)) for d in follower.differences
+        ]
+
+    def _hidden(self, shape: Shape, floating: bool) -> Array | None:
+        """Along every axis that may be the sequence's."""
+        padding, found = ~self._whole.visible, None
+        for axis in range(1, len(shape) - floating) if shape[:1] == padding.shape[:1] else ():
+            if shape[axis] == padding.shape[1]:
+                spread = np.expand_dims(padding, [a for a in range(1, len(shape)) if a != axis])
+                found = spread if found is None else found | spread
+        return found
+
+    def _replay(self, run: Runner, last: int = 1) -> None:
+        with self._stepper.kept():
+            for schedule in self._history:
+                runs = [run] * last if schedule is self._history[-1] else []
+                list(schedule.cached(self._stepper, runs))
+
+    def _tapes(self, make: Callable[[Runner], Any]) -> list[Take]:
+        tapes = []
+
+        def taping(work: Callable[[], Any]) -> Any:
+            results = []
+            tapes.append(record_tape(self._port, lambda: results.append(work())))
+            return results[0]
+
+        make(taping)
+        return tapes
+
+    def _due(self, take: Take, full: Take | None, before: Take | None) -> dict[Gate, Array]:
+        due = {}
+        returned = [a for gate, a in before.arrays.items() if gate[0] == "output"] if before else []
+        for gate, array in take.arrays.items():
+            if gate[0] == "input" and gate[1] in take.changed:
+                continue
+            if full and gate in full.arrays:
+                if (part := self._newest(full.arrays[gate], array.shape)) is not None:
+                    due[gate] = part
+            elif gate[0] == "input" and take.parent is not self._script and array.ndim > 2:
+                alike = [a for a in returned if a.shape == array.shape]
+                same = [a for a in alike if np.array_equal(a, array)]
+                for own in (same or alike)[:1]:  # keys and values come back in their order
+                    due[gate] = own
+                    returned = [a for a in returned if a is not own]
+        return due
+
+    def _newest(self, full: Array, shape: tuple[int, ...]) -> Array | None:
+        """The part of a full pass's tensor that a step computes, if its shape tells which."""
+        rows, total = self._whole.tokens.shape
+        new = total - self._start
+        if full.ndim == 2 and (len(full), shape[:1]) == (rows * total, (rows * new,)):
+            full = full.reshape(rows, total, -1)[:, -new:].reshape(rows * new, -1)
+        if full.ndim != len(shape):
+            return None
+        for axis, (theirs, ours) in enumerate(zip(full.shape, shape, strict=True)):
+            if (theirs, ours) == (total, new):
+                full = full.take(range(self._start, total), axis)
+            elif theirs not in (1, ours):
+                return None
+        return np.ascontiguousarray(np.broadcast_to(full, shape))
+
+    def _follow(
+        self, spared: Collection[_Place] = (), amendments: _Amendments | None = None
+    ) -> list[Difference]:
+        follower = _Sparing(self._script, self._hidden, self._limits)
+        follower.spared = spared
+        gates = gates_of(self._script)
+        observer = _Amending(self._port, follower, gates, amendments or {})
+        self._replay(lambda work: self._port.perform(work, observer))
+        return follower.differences
+
+    def _harmful(self, differences: list[Difference]) -> Iterator[list[Difference]]:
+        """A step may hold a tensor in another form than a full pass does, and do no harm."""
+        groups = defaultdict(list)
+        for difference in differences:
+            groups[difference.take.node.pattern, difference.gate].append(difference)
+        known = {(d.take, d.gate) for d in differences}
+        for number, group in enumerate(groups.values()):
+            if number >= _MOST_TRIALS:
+                yield group
+                continue
+            own = [d.take.arrays[d.gate] for d in group]
+            handed_on = {
+                (take, gate)
+                for take in self._script.walk()
+                for gate, due in take.arrays.items()
+                if any(np.array_equal(due, array) for array in own)
+            }
+            try:
+                others = {(d.take, d.gate) for d in self._follow(spared=handed_on)}
+            except ModelError:
+                yield group
+            else:
+                if others - known or any(map(self._is_scores, handed_on)):
+                    yield group
+
+    def _is_scores(self, place: _Place) -> bool:
+        """The scores are the first result of the step's last call."""
+        take, gate = place
+        results = (g for g, a in take.arrays.items() if g[0] == "output" and a.ndim > 1)
+        return take is self._script.children[-1] and gate == next(results, None)
+
+    def _blame(self, group: list[Difference], advice: str) -> list[tuple[Node, Finding]]:
+        """A cell that is right once it is given an offset or a mask was let down by its caller."""
+        for key in self._suspect_arguments(group[0].supplier):
+            amendments = {d.supplier: {key: self._right_argument(d.supplier, key)} for d in group}
+            try:
+                left = {(d.take, d.gate) for d in self._follow(amendments=amendments)}
+            except ModelError:
+                continue
+            if not any((d.take, d.gate) in left for d in group):
+                return [self._let_down(difference, key, advice) for difference in group]
+        return [(d.supplier.node, finding_of(d, "cache", advice)) for d in group]
+
+    def _suspect_arguments(self, take: Take) -> list[Any]:
+        if take.parent in (self._script, None):
+            return []
+        keys = [key for key, number in take.numbers.items() if number != self._start]
+        if self._start not in take.numbers.values() and (name := self._parameters(take)["offset"]):
+            keys += [name] * (name not in map(self._parameters(take).name_of, keys))
+        return keys + self._lost_masks(take)
+
+    def _lost_masks(self, take: Take) -> list[Any]:
+        twin = self._twins.get(take)
+        had = twin.arrays.items() if twin else ()
+        lost = [g for g, a in had if g[0] == "input" and len(g) == 2 and is_mask(a)]
+        return [gate[1] for gate in lost if gate[1] not in take.given]
+
+    def _right_argument(self, take: Take, key: Any) -> Any:
+        if key not in self._lost_masks(take):
+            return self._start
+        mask = self._twins[take].arrays["input", key]
+        is_square = mask.shape[-2:] == (self._whole.length,) * 2
+        return self._port.from_numpy(mask[..., self._start :, :] if is_square else mask)
+
+    def _let_down(self, difference: Difference, key: Any, advice: str) -> tuple[Node, Finding]:
+        take = difference.supplier
+        is_mask_lost, number = key in self._lost_masks(take), take.numbers.get(key)
+        wrong = "no mask" if is_mask_lost else f"{'no offset' if number is None else number} "
+        wrong += "" if is_mask_lost else f"where {self._start} tokens are cached"
+        while (parent := take.parent) and parent.parent and parent.parent is not self._script:
+            if is_mask_lost:
+                is_passed_on = bool(self._lost_masks(parent))
+            else:
+                passes = number in parent.numbers.values() or self._parameters(parent)["offset"]
+                is_passed_on = bool(passes) and self._start not in parent.numbers.values()
+                is_passed_on &= number in (0, None) or number in parent.numbers.values()
+            if not is_passed_on:
+                break
+            take = parent
+        found = finding_of(difference, "cache", advice)
+        sentence = f"It gives {take.node.path} {wrong}.\n{advice}"
+        return (take.parent or take).node, replace(found, sentence=sentence, place=take.called_at)
+
+    def _parameters(self, take: Take) -> Parameters:
+        return Parameters(self._port.parts[take.node].construct)
+
+
+def _aligned(ours: Take, theirs: Take) -> Iterator[tuple[Take, Take]]:
+    """The same calls of two passes. They are matched from the end: a step may skip the encoder."""
+    yield ours, theirs
+    first, second = ours.children[::-1], theirs.children[::-1]
+    matcher = SequenceMatcher(None, [t.node for t in first], [t.node for t in second], False)
+    for a, b, size in matcher.get_matching_blocks():
+        for pair in zip(first[a : a + size], second[b : b + size], strict=True):
+            yield from _aligned(*pair)
+
+
+class _Sparing(Follower):
+    spared: Collection[_Place] = ()
+
+    def tensor(self, gate: Gate, array: Array) -> Array | None:
+        return None if (self.call, gate) in self.spared else super().tensor(gate, array)
+
+
+class _Amending(Listening):
+    def __init__(
+        self,
+        port: MindSporeAdapter,
+        follower: Follower,
+        gates: Mapping[Node, set[Gate]],
+        amendments: _Amendments,
+    ) -> None:
+        super().__init__(port, follower, gates)
+        self._port, self._follower, self._amendments = port, follower, amendments
+
+    def enter(self, node: Node, arguments: Arguments) -> Arguments:
+        arguments = super().enter(node, arguments)
+        take = self._follower.call
+        for key, value in self._amendments.get(take, {}).items() if take else ():
+            name = Parameters(self._port.parts[node].construct).name_of(key)
+            arguments[key if key in arguments else name] = value
+        return arguments
