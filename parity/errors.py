@@ -1,5 +1,6 @@
 """The errors that parity raises when it cannot compare. A port that merely differs raises none."""
 
+import re
 import traceback
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -56,5 +57,7 @@ def origin(error: BaseException) -> str:
 
 def summarise(error: BaseException) -> str:
     """An exception's type and first paragraph, without the C++ stack that MindSpore appends."""
-    paragraph = str(error).strip().split("\n\n")[0].split("\n-----")[0]
+    paragraph = (
+        re.sub(r"^(-+\n.*\n-+\n)", "", str(error).strip()).split("\n\n")[0].split("\n-----")[0]
+    )
     return f"{type(error).__name__}: {' '.join(paragraph.split())[:500]}"

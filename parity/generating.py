@@ -15,7 +15,6 @@ from parity.comparison import collector_paused, compare, environment_of, limit_t
 from parity.errors import UsageError
 from parity.frameworks.adapter import Adapter
 from parity.generation.declaration import Decoder
-from parity.generation.decoding import decode
 from parity.generation.distributions import check_distributions
 from parity.generation.generators import Builtin, Own, generator_of
 from parity.generation.logits import LogitCheck, Report
@@ -62,8 +61,7 @@ def generate(
         )
     stepper = Stepper(adapter, form, declared)
     stepper.capacity = prompt.length + chosen.max_new_tokens
-    with stepper.kept():
-        rows = decode(stepper.start(prompt), chosen).tokens
+    rows = stepper.decoded(prompt, chosen).tokens
     longest = max(map(len, rows))
     return np.hstack(
         [prompt.tokens, [row + [chosen.filler] * (longest - len(row)) for row in rows]]
@@ -118,11 +116,11 @@ def compare_generation(
             else:
                 report.notes.append("The port takes no cache, so each step was a full pass.")
             found = Generation(report.steps, [], [])
-            if reading.vocabulary and not report.problems:
+            if reading.vocabulary and report.passed:
                 progress("searching and sampling")
                 found = _decoded(generators, schedules[0], report)
         environment = environment_of(theirs, ours)
-        if environment.mode != "pynative" and not report.problems:
+        if environment.mode != "pynative" and report.passed:
             progress("compiling the first steps")
             with compiling.graphs_forgotten(ours.parts.values()):
                 check.compiled()

@@ -9,14 +9,19 @@ Slot = tuple[Any, ...]
 """The keys that lead from a call's arguments, or from its result, to one tensor."""
 
 
+class Field(str):
+    """The key of a member of a named tuple or dataclass, which a graph cannot take apart."""
+
+
 def branches(tree: Any) -> list[tuple[Any, Any]] | None:
     """The keys and members of a container, or None for anything else."""
     if isinstance(tree, tuple | list):
-        return list(zip(getattr(tree, "_fields", range(len(tree))), tree, strict=True))
+        keys = map(Field, tree._fields) if hasattr(tree, "_fields") else range(len(tree))
+        return list(zip(keys, tree, strict=True))
     if isinstance(tree, Mapping):
         return list(tree.items())
     if dataclasses.is_dataclass(tree) and not isinstance(tree, type):
-        return [(field.name, getattr(tree, field.name, None)) for field in dataclasses.fields(tree)]
+        return [(Field(f.name), getattr(tree, f.name, None)) for f in dataclasses.fields(tree)]
     return None
 
 

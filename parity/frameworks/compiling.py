@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import sys
 import tempfile
 from collections.abc import Callable, Collection, Iterator
@@ -90,24 +91,35 @@ def uncompiled(listener: Callable[[], None] = lambda: None) -> Iterator[None]:
 
 
 @contextmanager
-def graphs_forgotten(cells: Collection[Any]) -> Iterator[None]:
+def graphs_forgotten(cells: Collection[Any]) -> Iterator[Callable[[], None]]:
     """Drop the graphs that are compiled meanwhile, and the dump of a compilation that fails.
 
-    A graph keeps the constants and flags of its first call, so it would change later calls.
+    A graph keeps the constants and flags of its first call, so it would change later calls. The
+    function that this gives drops them sooner.
     """
     functions = _JIT["ms_compile_cache"]
     caches = [(held, set(held)) for held in (functions, *(cell.compile_cache for cell in cells))]
-    with tempfile.TemporaryDirectory(prefix="parity-") as folder:
-        try:
-            with _variable("MS_OM_PATH", os.environ.get("MS_OM_PATH", folder)):
-                yield
-        finally:
-            for held, before in caches:
-                if new := held - before:
-                    held -= new
-                    _JIT["_cell_graph_executor"].del_net_res(None, new)
-                    if held is functions:
-                        _JIT["JitExecutor_"].get_instance().del_net_res(None, new)
+
+    def forget() -> None:
+        for held, before in caches:
+            if new := held - before:
+                held -= new
+                _JIT["_cell_graph_executor"].del_net_res(None, new)
+                if held is functions:
+                    _JIT["JitExecutor_"].get_instance().del_net_res(None, new)
+
+    with ExitStack() as undo:
+        folder = undo.enter_context(tempfile.TemporaryDirectory(prefix="parity-"))
+        undo.enter_context(_variable("MS_OM_PATH", os.environ.get("MS_OM_PATH", folder)))
+        undo.callback(forget)
+        yield forget
+
+
+def compiled_lines(error: BaseException) -> list[tuple[str, int]]:
+    """The lines of the user's code that the compiler's own traceback names, innermost first."""
+    places = re.findall(r"In file (.+?\.py):(\d+)", str(error))
+    ours = (SOURCE, str(Path(__file__).parent))
+    return [(file, int(line)) for file, line in reversed(places) if not file.startswith(ours)]
 
 
 @contextmanager

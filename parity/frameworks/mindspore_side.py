@@ -19,11 +19,11 @@ import numpy as np
 from mindspore import nn, ops
 from mindspore.nn.utils import no_init_parameters
 
-from parity.errors import CheckpointError, DeviceError, summarise
+from parity.errors import CheckpointError, DeviceError, ModelError, summarise
 from parity.frameworks import compiling
 from parity.frameworks.adapter import Adapter, Observer
 from parity.frameworks.devices import Device
-from parity.records import Array, Entry, Weight
+from parity.records import Array, Entry, Node, Weight
 
 VERSION = str(ms.__version__)
 
@@ -145,6 +145,18 @@ def load_state(cell: Any, state: Mapping[str, Array]) -> None:
     cell.init_parameters_data()
 
 
+def _is_in(kind: type, file: str, line: int) -> bool:
+    """Whether that line belongs to one of the class's methods."""
+    methods = (
+        inspect.unwrap(m)
+        for base in kind.__mro__
+        for m in vars(base).values()
+        if inspect.isfunction(m)
+    )
+    codes = (method.__code__ for method in methods if method.__code__.co_filename == file)
+    return any(line == number for code in codes for _, _, number in code.co_lines())
+
+
 def _is_nest(tree: Any) -> bool:
     return type(tree) is tuple and all(isinstance(t, ms.Tensor) or _is_nest(t) for t in tree)
 
@@ -262,6 +274,21 @@ class MindSporeAdapter(Adapter):
             if observer:  # Python cannot watch a compiled graph
                 undo.enter_context(self.uncompiled())
             return super().perform(work, observer)
+
+    def _failure(self, node: Node, error: Exception) -> ModelError:
+        """Python's traceback does not reach into a graph, but the compiler's does."""
+        if "The Traceback of Net Construct Code" not in str(error):
+            return super()._failure(node, error)
+        lines = compiling.compiled_lines(error)
+        node = next((n for line in lines for n in node.walk() if _is_in(n.kind, *line)), node)
+        place = f"layer {node.path!r}" if node.path else "its top-level construct()"
+        source = "It came from {}:{}. ".format(*lines[0]) if lines else ""
+        return ModelError(
+            f"The port cannot be compiled in {place} ({node.kind.__name__}): {summarise(error)}\n"
+            f"{source}Fix that code, or compare in PyNative.",
+            self.side,
+            node.path,
+        )
 
     def variable(self, tree: Any) -> Any:
         return ms.mutable(tree) if compiling.in_graph_mode() and _is_nest(tree) else tree

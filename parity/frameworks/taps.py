@@ -22,6 +22,7 @@ from parity.frameworks.adapter import invoke
 from parity.frameworks.listening import Gate, Listener, Listening
 from parity.frameworks.mindspore_side import MindSporeAdapter
 from parity.records import Array, Node
+from parity.trees import Field
 
 _Event = tuple[Any, ...]
 _EVENTS: dict[_Event, int] = {}
@@ -31,7 +32,14 @@ _EVENTS: dict[_Event, int] = {}
 class _Session:
     def __init__(self, tapped: Mapping[Node, set[Gate]]) -> None:
         self.nodes = list(tapped)
-        self.gates = [tapped[node] for node in self.nodes]
+        self.gates = {
+            _spelt(cell, *gate): gate
+            for cell, node in enumerate(self.nodes)
+            for gate in tapped[node]
+            if not any(isinstance(key, Field) for key in gate)
+        }
+        self.ways = {name[:at] for name in self.gates for at, c in enumerate(name) if c == "/"}
+        """The containers that hold a gate."""
         self.listener: Listener | None = None
         self.events: list[_Event] = []
         self.errors: list[BaseException] = []
@@ -43,11 +51,16 @@ class _Session:
         elif event[0] == "end":
             self.listener.end()
         else:
-            gate, is_scalar = event
-            given = self.listener.tensor(gate, array.reshape(()) if is_scalar else array)
-            if given is not None:
+            place, is_scalar = event
+            shown = array.reshape(()) if is_scalar else array
+            if (given := self.listener.tensor(self.gates[place], shown)) is not None:
                 return np.ascontiguousarray(given, array.dtype).reshape(array.shape)
         return array
+
+
+def _spelt(*keys: Any) -> str:
+    """A place is a string, since the compiler may turn a constant number into a variable."""
+    return "/".join(map(str, keys))
 
 
 _sessions: list[_Session] = []
@@ -98,13 +111,15 @@ def _number(event: _Event) -> Any:
     return ms.Tensor([_EVENTS.setdefault(event, len(_EVENTS))], ms.int32)
 
 
+@ms.constexpr  # type: ignore[untyped-decorator]
+def _within(place: str, key: Any) -> str:
+    return _spelt(place, key)
+
+
 @ms.constexpr(reuse_result=False)  # type: ignore[untyped-decorator]
-def _next_key(cell: int, start: Gate) -> str:
-    """How the tapped tensors lie from here: ``here``, by ``index``, by ``name`` or ``nowhere``."""
-    gates = _sessions[-1].gates[cell]
-    onward = [gate[len(start)] for gate in gates if gate[: len(start)] == start and gate != start]
-    ways = {"index" if isinstance(key, int) else "name" for key in onward}
-    return " ".join([*ways, *["here"] * (start in gates)]) or "nowhere"
+def _holds(place: str) -> tuple[bool, bool]:
+    """Whether a tensor here is tapped, and whether one further in is."""
+    return place in _sessions[-1].gates, place in _sessions[-1].ways
 
 
 def _overhear(number: Any, tensor: Any) -> Any:
@@ -112,23 +127,21 @@ def _overhear(number: Any, tensor: Any) -> Any:
     return tensor
 
 
-def _through(tree: Any, tap: Any, cell: int, gate: Gate) -> Any:
-    ways = _next_key(cell, gate)
-    if ways == "nowhere" or isinstance(tree, ms.Parameter):
-        return tree
-    if isinstance(tree, ms.Tensor):
-        if "here" not in ways or 0 in tree.shape:
+def _through(tree: Any, tap: Any, place: str) -> Any:
+    is_gate, is_way = _holds(place)
+    if is_gate and isinstance(tree, ms.Tensor) and not isinstance(tree, ms.Parameter):
+        if 0 in tree.shape:
             return tree
         # The callback would get a Python number for a scalar, and NumPy has no bfloat16.
         shown = tree.reshape(1) if tree.ndim == 0 else tree
         shown = shown.astype(ms.float32) if tree.dtype == ms.bfloat16 else shown
-        given = tap(_number((gate, tree.ndim == 0)), shown)
+        given = tap(_number((place, tree.ndim == 0)), shown)
         given = given.astype(ms.bfloat16) if tree.dtype == ms.bfloat16 else given
         return given.reshape(()) if tree.ndim == 0 else given
-    if isinstance(tree, dict):
-        return {key: _through(tree[key], tap, cell, (*gate, key)) for key in tree}
-    if "index" in ways and isinstance(tree, (tuple, list)):
-        members = [_through(tree[i], tap, cell, (*gate, i)) for i in range(len(tree))]
+    if is_way and isinstance(tree, dict):
+        return {key: _through(tree[key], tap, _within(place, key)) for key in tree}
+    if is_way and isinstance(tree, (tuple, list)):
+        members = [_through(tree[i], tap, _within(place, i)) for i in range(len(tree))]
         return tuple(members) if isinstance(tree, tuple) else members
     return tree
 
@@ -136,9 +149,9 @@ def _through(tree: Any, tap: Any, cell: int, gate: Gate) -> Any:
 def _tapped(self: Any, *args: Any, **kwargs: Any) -> Any:
     tap, cell = self._parity_tap, self._parity_cell
     tap(_number(("begin", cell)), _number(("end",)))
-    given = _through(args, tap, cell, ("input",))
-    named = _through(kwargs, tap, cell, ("input",))
-    result = _through(self._parity_construct(*given, **named), tap, cell, ("output",))
+    given = _through(args, tap, _within(cell, "input"))
+    named = _through(kwargs, tap, _within(cell, "input"))
+    result = _through(self._parity_construct(*given, **named), tap, _within(cell, "output"))
     tap(_number(("end",)), _number(("end",)))
     return result
 

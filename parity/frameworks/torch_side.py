@@ -16,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 from parity.chunks import CHUNK
 from parity.errors import DeviceError
 from parity.frameworks.adapter import Adapter
+from parity.frameworks.attributes import snapshot
 from parity.frameworks.devices import Device
 from parity.records import Array, Entry, Weight
 
@@ -192,6 +193,7 @@ class TorchAdapter(Adapter):
         backends: Any = torch.backends
         with ExitStack() as undo:
             undo.enter_context(torch.no_grad())
+            undo.callback(snapshot(self))  # such as the longest input that a rotary table has seen
             for part in self.parts.values():
                 if part.training:
                     undo.callback(setattr, part, "training", True)

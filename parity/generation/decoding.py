@@ -16,7 +16,7 @@ class Steps(Protocol):
 
     @property
     def tokens(self) -> Array:
-        """All so far, as (rows, length)."""
+        """All so far, as (rows, length), with -1 for padding."""
 
     def logits(self) -> Array:
         """For each row's next token."""

@@ -14,7 +14,6 @@ import numpy as np
 from parity import trees
 from parity.errors import ModelError, UsageError
 from parity.frameworks.adapter import Observer
-from parity.generation.decoding import Decoded, decode
 from parity.generation.names import Parameters, first_meaning
 from parity.generation.prompts import Prompt
 from parity.generation.sampling import Options, distribution
@@ -36,18 +35,14 @@ class Builtin:
     def takes(self, options: Options) -> bool:
         return not options.foreign
 
-    def decoded(self, prompt: Prompt, options: Options) -> Decoded:
-        with self.stepper.kept():
-            return decode(self.stepper.start(prompt), options)
-
     def tokens(
         self, prompt: Prompt, options: Options, observer: Observer | None = None
     ) -> list[list[int]]:
-        return self.decoded(prompt, options).tokens
+        return self.stepper.decoded(prompt, options).tokens
 
     def distribution(self, prompt: Prompt, options: Options) -> Array | None:
         """For the first row's next token. None if it can only be sampled from."""
-        first: Array = distribution(self.stepper.full(prompt, 1)[:, 0], prompt.tokens, options)[0]
+        first: Array = distribution(self.stepper.full(prompt, 1)[:, 0], prompt.seen, options)[0]
         return first
 
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Literal
 
 import numpy as np
@@ -11,8 +11,8 @@ import numpy as np
 from parity.errors import ModelError
 from parity.generation.prompts import Prompt
 from parity.generation.schedules import Schedule
-from parity.generation.stepping import Stepper
-from parity.generation.tracing import Tracer
+from parity.generation.stepping import Runner, Stepper
+from parity.generation.tracing import Tracer, tapes
 from parity.judging.culprits import Charge, Finding, culprit_of
 from parity.judging.limits import LimitTable
 from parity.judging.measure import measure
@@ -34,6 +34,10 @@ class Report:
     culprits: list[Culprit] = field(default_factory=list)
     problems: list[Problem] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+
+    @property
+    def passed(self) -> bool:
+        return not self.culprits and not self.problems
 
     @property
     def noise(self) -> float:
@@ -70,52 +74,71 @@ class LogitCheck:
 
     def cached(self) -> None:
         """The second schedule runs on whatever the first has left in the port."""
+        first, second = self._schedules
+        found: list[tuple[list[Array], ModelError | None]] = []
         with self._port.kept():
-            found = [self._attempt(schedule) for schedule in self._schedules]
-        for number, (scores, error) in enumerate(found):
-            schedule = self._schedules[number]
-            steps = self._measured("cached", schedule, scores, self._due[number])
-            is_like_full = all(step.passed for step in steps) or not self._adopt_cached(number)
-            steps = self._measured("cached", schedule, scores, self._due[number])
-            wrong = next((step for step in steps if not step.passed), None)
-            if error and not wrong and scores and schedule.feeds[len(scores) - 1] > 1:
-                self.report.notes.append("The cache takes only one token at a time.")
-                error = None
-            self.report.steps += steps
-            if wrong:
-                history = [*self._schedules[:number], schedule.until(wrong.number)]
-                tracer = Tracer(self._adapter, self._port, history, self._limits)
-                advice = f"That is {_when(wrong)}, with the cache. Without one it agrees."
-                if wrong.number and wrong.tokens > 1:
-                    advice += " If it is made for one token at a time, say Decoder(one_token=True)."
-                if number and self._agrees_afresh(number):
-                    advice += " So does a first sequence: something is left of the one before."
-                return self._charge(wrong, lambda: tracer.cached(advice) if is_like_full else [])  # noqa: B023
-            if error:
-                raise ModelError(
-                    f"At step {len(scores)} of decoding with its cache: {error} If the cache has "
-                    "another convention, declare it as parity.Decoder(step=...).",
-                    error.side,
-                    error.path,
-                ) from error.__cause__
-        return None
+            last = tapes(self._adapter, lambda run: found.append(self._attempt(first, [run])))
+            found.append(self._attempt(second))
+        is_like_full = [
+            self._judge(number, *attempt)
+            for number, attempt in enumerate(found)
+            if not self.report.problems
+        ]
+        if not self.report.problems and is_like_full[0]:
+            step = [s for s in self.report.steps if s.way == "cached"][len(first.feeds)]
+            advice = f"That is {_when(step)}, with the cache, though the logits hardly show it."
+            tracer = Tracer(self._adapter, self._port, [first], self._limits)
+            self._charge(step, lambda: tracer.slight(last[0], advice))
 
     def compiled(self) -> None:
         schedule = self._schedules[0]
         schedule = schedule.until(min(_COMPILED_STEPS, len(schedule.feeds)))
         with self._port.kept():
-            scores = list(schedule.cached(self._port))
+            scores, error = self._attempt(schedule)
         steps = self._measured("compiled", schedule, scores, self._due[0])
         self.report.steps += steps
         if wrong := next((step for step in steps if not step.passed), None):
             tracer = Tracer(self._adapter, self._port, [schedule.until(wrong.number)], self._limits)
             advice = f"That is {_when(wrong)}, compiled and with the cache. Uncompiled it agrees."
             self._charge(wrong, lambda: tracer.compiled(advice))
+        elif error:
+            message = f"Step {len(scores)} of decoding raises only when it is compiled. {error}"
+            self.report.problems.append(Problem("exception", message))
 
-    def _attempt(self, schedule: Schedule) -> tuple[list[Array], ModelError | None]:
+    def _judge(self, number: int, scores: list[Array], error: ModelError | None) -> bool:
+        """The result tells whether the steps should be those of a full pass."""
+        schedule = self._schedules[number]
+        steps = self._measured("cached", schedule, scores, self._due[number])
+        is_like_full = all(step.passed for step in steps) or not self._adopt_cached(number)
+        if not is_like_full:
+            steps = self._measured("cached", schedule, scores, self._due[number])
+        self.report.steps += steps
+        if wrong := next((step for step in steps if not step.passed), None):
+            advice = f"That is {_when(wrong)}, with the cache. Without one it agrees."
+            if wrong.number and wrong.tokens > 1:
+                advice += " If it is made for one token at a time, say Decoder(one_token=True)."
+            if number and self._agrees_afresh(number):
+                advice += " So does a first sequence: something is left of the one before."
+            history = [*self._schedules[:number], schedule.until(wrong.number)]
+            tracer = Tracer(self._adapter, self._port, history, self._limits)
+            self._charge(wrong, lambda: tracer.cached(advice) if is_like_full else [])
+        elif error and scores and schedule.feeds[len(scores) - 1] > 1:
+            self.report.notes.append("The cache takes only one token at a time.")
+        elif error:
+            raise ModelError(
+                f"At step {len(scores)} of decoding with its cache: {error} If the cache has "
+                "another convention, declare it as parity.Decoder(step=...).",
+                error.side,
+                error.path,
+            ) from error.__cause__
+        return is_like_full
+
+    def _attempt(
+        self, schedule: Schedule, runs: Sequence[Runner] = ()
+    ) -> tuple[list[Array], ModelError | None]:
         scores = []
         try:
-            for step in schedule.cached(self._port):
+            for step in schedule.cached(self._port, runs):
                 scores.append(step)
         except ModelError as error:
             return scores, error
@@ -148,12 +171,16 @@ class LogitCheck:
             findings = trace()
         except ModelError:  # the port does not bear its tensors being replaced
             findings = []
+        is_own = wrong.way == "compiled" or wrong.passed
+        limit = self._limits.own if is_own else self._limits.accumulated
         charges: dict[Node, Charge] = {}
         for node, finding in findings:
             charges.setdefault(node, Charge()).findings.append(finding)
         for node, charge in charges.items():
-            culprit = culprit_of(node, charge, None, self._limits.own(node))
-            self.report.culprits.append(Culprit(**{**vars(culprit), "step": wrong.number}))
+            culprit = culprit_of(node, charge, None, limit(node))
+            self.report.culprits.append(replace(culprit, step=wrong.number))
+        if wrong.passed:
+            return
         error = wrong.limit.judged(wrong.measurement)
         message = (
             f"The {wrong.way} logits are off by {error:.1e} {_when(wrong)}, over the limit of "

@@ -32,6 +32,11 @@ class Prompt:
     def length(self) -> int:
         return int(self.tokens.shape[1])
 
+    @property
+    def seen(self) -> Array:
+        """The tokens, with -1 for padding."""
+        return np.where(self.visible, self.tokens, -1)
+
     def then(self, tokens: Array) -> Prompt:
         visible = np.hstack([self.visible, np.ones(tokens.shape, bool)])
         return Prompt(np.hstack([self.tokens, tokens]), visible, self.samples)

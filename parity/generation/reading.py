@@ -37,8 +37,8 @@ def read(model: Adapter, feed: Feed, ids: str | int | None, decodes: bool = Fals
             with stepper.kept():
                 scores = stepper.start(prompt, cached=False).scores()
             tables = [node for node in model.parts if node.kind.__name__.endswith("Embedding")]
-            sizes = {weight.shape[0] for node in tables for weight in node.weights}
-            has_head = says_so or scores.shape[-1] in sizes
+            sizes = {weight.shape[:1] for node in tables for weight in node.weights}
+            has_head = says_so or scores.shape[-1:] in sizes
             if len(scores) == 1 and (says_so or _is_causal(stepper, prompt, scores, has_head)):
                 return Reading(form, scores.shape[-1] if has_head else None)
         except (ModelError, UsageError):

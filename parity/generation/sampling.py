@@ -80,11 +80,11 @@ def log_softmax(scores: Array) -> Array:
 
 
 def penalised(scores: Array, tokens: Array, penalty: float) -> Array:
-    """Lower the score of each token that its row of ``tokens`` holds, however often."""
+    """Lower the score of each token that its row of ``tokens`` holds, however often. -1 is none."""
     if penalty == 1:
         return scores
     scores = scores.copy()
-    rows, places = np.nonzero(tokens < scores.shape[-1])
+    rows, places = np.nonzero((tokens >= 0) & (tokens < scores.shape[-1]))
     seen = scores[rows, tokens[rows, places]]
     scores[rows, tokens[rows, places]] = np.where(seen < 0, seen * penalty, seen / penalty)
     return scores

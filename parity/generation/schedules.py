@@ -72,8 +72,8 @@ def schedules_for(
         visible = np.ones(tokens.shape, bool)
         for row, sample in enumerate(samples):
             share = _SHARES[(row + (len(samples) == 1)) % len(_SHARES)] if pads else 1
-            real = given.tokens[sample, given.visible[sample]][: max(round(length * share), 1)]
-            padding = length - len(real) if pads else 0
+            padding = length - max(round(length * share), 1)
+            real = given.tokens[sample, given.visible[sample]][: length - padding]
             tokens[row, padding : padding + len(real)] = real
             visible[row, :padding] = False
         if not given.visible.all():

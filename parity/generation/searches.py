@@ -94,7 +94,7 @@ class SearchCheck:
             for step, (wanted, given) in [(n, pair) for n, pair in pairs if pair[0] != pair[1]][:1]:
                 noise = 2 * self._report.noise * options.repetition_penalty
                 if options.num_beams > 1:
-                    margins = margins or self._oracle.decoded(prompt, options).margins
+                    margins = margins or self._oracle.stepper.decoded(prompt, options).margins
                     margin, noise = margins[sample], noise * options.max_new_tokens
                 else:
                     start = prompt.rows([sample]).then(np.array([due[:step]], np.int64))
@@ -113,7 +113,7 @@ class SearchCheck:
         self, start: Prompt, options: Options, wanted: int | None, given: int | None
     ) -> float:
         logits = self._oracle.stepper.full(start, 1)[:, 0]
-        scores = penalised(logits, start.tokens, options.repetition_penalty)[0]
+        scores = penalised(logits, start.seen, options.repetition_penalty)[0]
         if wanted is None or given is None or not 0 <= given < len(scores):
             return np.inf
         return abs(float(scores[wanted] - scores[given]))

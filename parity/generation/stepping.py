@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -15,8 +15,10 @@ from parity.errors import ModelError, UsageError
 from parity.frameworks.adapter import Adapter, Arguments, invoke
 from parity.frameworks.attributes import snapshot
 from parity.generation.declaration import Decoder
+from parity.generation.decoding import Decoded, decode
 from parity.generation.names import Parameters, first_meaning, means
 from parity.generation.prompts import Form, Prompt, scores_in
+from parity.generation.sampling import Options
 from parity.records import Array
 
 _PLAIN = (bool, int, float, str, type(None))
@@ -37,6 +39,8 @@ class Stepper:
         """Whether the positions that it is given count the real tokens only."""
         self.capacity = form.prompt.length
         """The most tokens that a cache must hold."""
+        self.container: type | None = None
+        """``list`` or ``dict``, once the model has been seen to fill one."""
 
     @property
     def has_cache(self) -> bool:
@@ -58,6 +62,12 @@ class Stepper:
     def start(self, prompt: Prompt, cached: bool = True) -> Session:
         """Call it within `kept`."""
         return Session(self, prompt, cached and self.has_cache)
+
+    def decoded(self, prompt: Prompt, options: Options) -> Decoded:
+        with suppress(*[ModelError] * (options.num_beams > 1)), self.kept():
+            return decode(self.start(prompt), options)
+        with self.kept():  # its cache has no room for the beams
+            return decode(self.start(prompt, cached=False), options)
 
     def full(self, prompt: Prompt, last: int) -> Array:
         """The scores of the last few positions without a cache, as (rows, last, width)."""
@@ -101,6 +111,8 @@ class Stepper:
         """None, unless the model has a way to make an empty one."""
         if self.declared.cache:
             return self.declared.cache(self.model.model)
+        if self.container:
+            return self.container()
         make = self._method("new_cache") if self.parameters["cache"] else None
         if not (make := make or self._method("reset")):
             return None
@@ -134,7 +146,7 @@ class Session:
 
     @property
     def tokens(self) -> Array:
-        return self.prompt.tokens
+        return self.prompt.seen
 
     def append(self, tokens: Array) -> None:
         self.prompt = self.prompt.then(tokens)
@@ -145,6 +157,12 @@ class Session:
     def scores(self, run: Runner | None = None) -> Array:
         """Feed what is new. The result is (rows, positions, width), with the last at least."""
         model, stepper = self._model, self._stepper
+        most = len(stepper.form.prompt.tokens)  # the model may take no larger batch than the user's
+        if not self._is_cached and len(self.tokens) > most:
+            parts = (
+                self.prompt.rows(slice(at, at + most)) for at in range(0, len(self.tokens), most)
+            )
+            return np.vstack([Session(stepper, part, False).scores(run) for part in parts])
         arguments = stepper.tensors(stepper.arguments(self.prompt, self._fed, self._is_cached))
         if self._is_cached and not self._fed:
             self._cache = model.perform(partial(stepper.new_cache, len(self.tokens)))
@@ -177,7 +195,7 @@ class Session:
 
         self._cache = trees.rebuild(self._cache, take)
         if any(unknown):
-            self._is_cached, self._cache, self._fed = False, None, 0
+            self._is_cached, self._cache, self._fed, self._encoded = False, None, 0, {}
 
     @property
     def _needs_cache(self) -> bool:
@@ -204,7 +222,11 @@ class Session:
             cache = _cache_in(members, model)
             self._cache = self._cache if cache is None else cache
         encoded = members.get("encoder_last_hidden_state")
-        if encoded is not None and "encoder_outputs" in stepper.parameters.named:
+        if (
+            self._is_cached
+            and encoded is not None
+            and "encoder_outputs" in stepper.parameters.named
+        ):
             self._encoded = {"encoder_outputs": (encoded,)}
         return scores
 
@@ -217,6 +239,7 @@ class Session:
             except ModelError:
                 continue
             if self._cache:
+                self._stepper.container = type(self._cache)
                 return
         raise UsageError(
             f"The {model.side} takes a cache as {name!r}, but returns none and fills no empty list "

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from difflib import SequenceMatcher
 from functools import partial
@@ -25,12 +26,13 @@ from parity.generation.stepping import Runner, Stepper
 from parity.judging.culprits import Finding, finding_of
 from parity.judging.limits import LimitTable
 from parity.records import Array, Node, Shape
-from parity.runs.tape import Difference, Follower, Take, gates_of, record_tape
+from parity.runs.tape import Difference, Follower, Take, against, gates_of, play, record_tape
 
 if TYPE_CHECKING:
     from parity.frameworks.mindspore_side import MindSporeAdapter
 
-_MOST_TRIALS = 12
+_MOST_TRIALS = 24
+_SLIGHT = 1e-2
 
 _Place = tuple[Take, Gate]
 _Amendments = Mapping[Take, Arguments]
@@ -50,21 +52,41 @@ class Tracer:
         self._whole = history[-1].whole
         self._start = [0, *history[-1].ends][-2]
         self._twins: dict[Take, Take] = {}
+        self._harmless: set[_Place] = set()
 
     def cached(self, advice: str) -> list[tuple[Node, Finding]]:
-        from parity.frameworks.compiling import uncompiled
+        *earlier, step = tapes(self._port, partial(self._replay, last=2))
+        self._prepare(step, earlier[0] if earlier else None)
+        return [found for group in self._harmful() for found in self._blame(group, advice)]
 
-        with uncompiled():
-            *earlier, self._script = self._tapes(partial(self._replay, last=2))
-            with self._stepper.kept():
-                session = self._stepper.start(self._whole, cached=False)
-                (full,) = self._tapes(session.scores)
-            before = dict(_aligned(self._script, earlier[0])) if earlier else {}
-            self._twins = dict(_aligned(self._script, full))
-            for take in self._script.walk():
-                take.arrays = self._due(take, self._twins.get(take), before.get(take))
-            harmful = list(self._harmful(self._follow()))
-            return [found for group in harmful for found in self._blame(group, advice)]
+    def slight(self, step: Take, advice: str) -> list[tuple[Node, Finding]]:
+        """For the tape of a step whose logits agree: what is wrong inside it all the same.
+
+        Only the new token's own tensors count, and one that differs grossly is in another form.
+        """
+        found = {take: take.arrays for take in step.walk()}
+        self._prepare(step, None)
+        for take, twin in self._twins.items():
+            take.arrays = {
+                gate: due
+                for gate, due in take.arrays.items()
+                if due.size < twin.arrays[gate].size
+                and against(found[take][gate], due, self._hidden).error < _SLIGHT
+            }
+        follower = Follower(step, self._hidden, self._limits.own)
+        for call in step.children:
+            play(call, found, follower)
+        sudden = [difference for difference in follower.differences if difference.is_sudden]
+        return [(d.supplier.node, finding_of(d, "cache", advice)) for d in sudden[:1]]
+
+    def _prepare(self, step: Take, earlier: Take | None) -> None:
+        """Put in the step's tape the tensors that it should have had."""
+        with self._stepper.kept():
+            (full,) = tapes(self._port, self._stepper.start(self._whole, cached=False).scores)
+        before = dict(_aligned(step, earlier)) if earlier else {}
+        self._script, self._twins = step, dict(_aligned(step, full))
+        for take in step.walk():
+            take.arrays = self._due(take, self._twins.get(take), before.get(take))
 
     def compiled(self, advice: str) -> list[tuple[Node, Finding]]:
         """Here the uncompiled step is the one that is known to be right."""
@@ -72,8 +94,8 @@ class Tracer:
         from parity.frameworks.taps import tapping
 
         with uncompiled():
-            (tape,) = self._tapes(self._replay)
-        follower = Follower(tape, self._hidden, self._limits)
+            (tape,) = tapes(self._port, self._replay)
+        follower = Follower(tape, self._hidden, self._limits.own)
 
         def tapped(work: Callable[[], Any]) -> Any:
             with tapping(self._port, gates_of(tape), anew=True) as run:
@@ -98,17 +120,6 @@ class Tracer:
             for schedule in self._history:
                 runs = [run] * last if schedule is self._history[-1] else []
                 list(schedule.cached(self._stepper, runs))
-
-    def _tapes(self, make: Callable[[Runner], Any]) -> list[Take]:
-        tapes = []
-
-        def taping(work: Callable[[], Any]) -> Any:
-            results = []
-            tapes.append(record_tape(self._port, lambda: results.append(work())))
-            return results[0]
-
-        make(taping)
-        return tapes
 
     def _due(self, take: Take, full: Take | None, before: Take | None) -> dict[Gate, Array]:
         due = {}
@@ -145,37 +156,37 @@ class Tracer:
     def _follow(
         self, spared: Collection[_Place] = (), amendments: _Amendments | None = None
     ) -> list[Difference]:
-        follower = _Sparing(self._script, self._hidden, self._limits)
-        follower.spared = spared
+        # The cache holds the rounding of earlier steps, so no error here is a cell's own alone.
+        follower = _Sparing(self._script, self._hidden, self._limits.accumulated)
+        follower.spared = {*spared, *self._harmless}
         gates = gates_of(self._script)
         observer = _Amending(self._port, follower, gates, amendments or {})
         self._replay(lambda work: self._port.perform(work, observer))
         return follower.differences
 
-    def _harmful(self, differences: list[Difference]) -> Iterator[list[Difference]]:
+    def _harmful(self) -> list[list[Difference]]:
         """A step may hold a tensor in another form than a full pass does, and do no harm."""
-        groups = defaultdict(list)
-        for difference in differences:
-            groups[difference.take.node.pattern, difference.gate].append(difference)
-        known = {(d.take, d.gate) for d in differences}
-        for number, group in enumerate(groups.values()):
-            if number >= _MOST_TRIALS:
-                yield group
-                continue
-            own = [d.take.arrays[d.gate] for d in group]
+        differences, tried = self._follow(), set[tuple[str, Gate]]()
+        while len(tried) < _MOST_TRIALS:
+            groups = _grouped(differences)
+            if not (kind := next((kind for kind in groups if kind not in tried), None)):
+                break
+            tried.add(kind)
+            own = [d.take.arrays[d.gate] for d in groups[kind]]
             handed_on = {
                 (take, gate)
                 for take in self._script.walk()
                 for gate, due in take.arrays.items()
                 if any(np.array_equal(due, array) for array in own)
             }
-            try:
-                others = {(d.take, d.gate) for d in self._follow(spared=handed_on)}
-            except ModelError:
-                yield group
-            else:
-                if others - known or any(map(self._is_scores, handed_on)):
-                    yield group
+            with suppress(ModelError):
+                others = self._follow(spared=handed_on)
+                is_news = {(d.take, d.gate) for d in others} - {
+                    (d.take, d.gate) for d in differences
+                }
+                if not (is_news or any(map(self._is_scores, handed_on))):
+                    differences, self._harmless = others, self._harmless | handed_on
+        return list(_grouped(differences).values())
 
     def _is_scores(self, place: _Place) -> bool:
         """The scores are the first result of the step's last call."""
@@ -237,6 +248,27 @@ class Tracer:
 
     def _parameters(self, take: Take) -> Parameters:
         return Parameters(self._port.parts[take.node].construct)
+
+
+def _grouped(differences: list[Difference]) -> dict[tuple[str, Gate], list[Difference]]:
+    """The same tensor of every block is tried together."""
+    groups = defaultdict(list)
+    for difference in differences:
+        groups[difference.take.node.pattern, difference.gate].append(difference)
+    return groups
+
+
+def tapes(port: MindSporeAdapter, make: Callable[[Runner], Any]) -> list[Take]:
+    """The tape of each piece of work that ``make`` gives its runner."""
+    taped = []
+
+    def taping(work: Callable[[], Any]) -> Any:
+        results = []
+        taped.append(record_tape(port, lambda: results.append(work())))
+        return results[0]
+
+    make(taping)
+    return taped
 
 
 def _aligned(ours: Take, theirs: Take) -> Iterator[tuple[Take, Take]]:

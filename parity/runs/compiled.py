@@ -56,11 +56,13 @@ def run_compiled(bench: Bench, trace: Trace, reset: Callable[[], None]) -> Compi
     from parity.frameworks.compiling import graphs_forgotten
 
     port = bench.port
-    with graphs_forgotten(port.parts.values()):
+    with graphs_forgotten(port.parts.values()) as forget:
         reset()
         # A graph that keeps something of its first input is right only on that input.
-        with suppress(ModelError):
+        try:
             port.run(bench.feed.changed(lambda _, array: _another(array)).for_model(port))
+        except ModelError:
+            forget()  # MindSpore would not run it again
         run = CompiledRun(run_free(bench, None))
         if not run.final.error and all(site.error for site in trace.failures):
             reset()
@@ -127,18 +129,13 @@ class _Inspection:
         return isolation.own, self._follow(go) if is_wrong else []
 
     def _follow(self, go: _Run) -> list[Difference]:
-        follower = Follower(self._tape, self._bench.padding.hidden, self._bench.limits)
+        follower = Follower(self._tape, self._bench.padding.hidden, self._bench.limits.own)
         go(follower)
         if not self._run.is_overheard:
             return follower.differences
         # Nothing was replaced: rounding has built up, and all after the first fault is its echo.
-        limits = self._bench.limits
-        is_wrong = self._drifts(self._run.final) or any(
-            found and not limits.accumulated(difference.supplier.node).admits(found)
-            for difference in follower.differences
-            for found in [difference.measurement]
-        )
-        return follower.differences[:1] if is_wrong else []
+        sudden = [difference for difference in follower.differences if difference.is_sudden]
+        return (sudden or follower.differences * self._drifts(self._run.final))[:1]
 
     def _with_fewer_taps(self) -> list[Difference]:
         """A tap can prevent the fusion or folding that is wrong. Take them out by levels."""

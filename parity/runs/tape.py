@@ -7,7 +7,7 @@ tensor that still differs was made wrong by the very code that handed it over.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
 
@@ -16,14 +16,15 @@ import numpy as np
 from parity import trees
 from parity.capture.probes import identical, signature
 from parity.frameworks.adapter import Arguments
-from parity.frameworks.listening import Gate
-from parity.judging.limits import LimitTable
+from parity.frameworks.listening import Gate, Listener
 from parity.judging.measure import measure
 from parity.records import Array, Node, Shape, Value
-from parity.result import Measurement
+from parity.result import Bound, Measurement
 
 if TYPE_CHECKING:
     from parity.frameworks.mindspore_side import MindSporeAdapter
+
+_SUDDEN = 30
 
 Hidden = Callable[[Shape, bool], Array | None]
 """From a tensor's shape, and whether it is floating, to its positions that are not judged."""
@@ -58,6 +59,18 @@ def record_tape(port: MindSporeAdapter, work: Callable[[], Any]) -> Take:
     recorder = _Recorder(port)
     port.perform(work, recorder)
     return recorder.top
+
+
+def play(take: Take, arrays: Mapping[Take, Mapping[Gate, Array]], listener: Listener) -> None:
+    """Tell a listener of a call that was taped."""
+    listener.begin(take.node)
+    for side, children in (("input", take.children), ("output", [])):
+        for gate, array in arrays[take].items():
+            if gate[0] == side:
+                listener.tensor(gate, array)
+        for child in children:
+            play(child, arrays, listener)
+    listener.end()
 
 
 def gates_of(tape: Take, replacing: bool = True) -> dict[Node, set[Gate]]:
@@ -160,6 +173,13 @@ class Difference:
     """None if the tensor is missing from its list or dict."""
     measurement: Measurement | None
     """None if the shapes differ."""
+    before: float = 0.0
+    """The largest error of any tensor before it."""
+
+    @property
+    def is_sudden(self) -> bool:
+        """In a pass where nothing is replaced: rounding does not build up as fast as this."""
+        return not self.measurement or self.measurement.error > _SUDDEN * self.before
 
     @property
     def supplier(self) -> Take:
@@ -167,14 +187,21 @@ class Difference:
         return self.take if self.gate[0] == "output" else self.take.parent or self.take
 
 
+def against(array: Array, due: Array, hidden: Hidden) -> Measurement:
+    floating = due.dtype.kind in "fc"
+    unjudged = hidden(due.shape, floating)
+    return measure(array, Value(lambda: due, due.shape, floating, None, 0, -1, hidden=unjudged))
+
+
 class Follower(Cursor[Take]):
     """Measures each tensor against the tape's, and puts the tape's in its place."""
 
-    def __init__(self, tape: Take, hidden: Hidden, limits: LimitTable) -> None:
+    def __init__(self, tape: Take, hidden: Hidden, limit: Callable[[Node], Bound]) -> None:
         super().__init__(tape.children)
         self.differences: list[Difference] = []
         self._hidden = hidden
-        self._limits = limits
+        self._limit = limit
+        self._largest = 0.0
         self._unheard: dict[Take, set[Gate]] = {}
 
     def begin(self, node: Node) -> None:
@@ -202,10 +229,9 @@ class Follower(Cursor[Take]):
             return None
         if identical(np.asarray(array, order="C"), due):
             return None
-        floating = due.dtype.kind in "fc"
-        hidden = self._hidden(due.shape, floating)
-        found = measure(array, Value(lambda: due, due.shape, floating, None, 0, -1, hidden=hidden))
-        difference = Difference(take, gate, array.shape, found)
-        if not self._limits.own(difference.supplier.node).admits(found):
+        found = against(array, due, self._hidden)
+        difference = Difference(take, gate, array.shape, found, self._largest)
+        self._largest = max(self._largest, found.error)
+        if not self._limit(difference.supplier.node).admits(found):
             self.differences.append(difference)
         return due
