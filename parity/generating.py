@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from parity.capture.inputs import Feed, Inputs
+from parity.capture.inputs import Feed, Inputs, tokenized
 from parity.comparison import collector_paused, compare, environment_of, limit_table, require_models
 from parity.errors import UsageError
 from parity.frameworks.adapter import Adapter
 from parity.generation.declaration import Decoder
 from parity.generation.distributions import check_distributions
 from parity.generation.generators import Builtin, Own, generator_of
-from parity.generation.logits import LogitCheck, Report
+from parity.generation.logits import LogitCheck
 from parity.generation.prompts import Form
 from parity.generation.reading import NoDecoderError, read
 from parity.generation.sampling import Options
@@ -43,13 +43,20 @@ def generate(
             ``pad_token_id`` and ``seed``.
 
     Returns:
-        The prompts and their new tokens, as (samples, length), padded after each end.
+        The prompts and their new tokens, laid out as the given ids, and padded after each end.
     """
     start = options.pop("decoder_start_token_id", None)
     chosen, declared, adapter = Options.of(options), _declared(decoder), _adapter_of(model)
-    feed = Feed.of(inputs, [adapter], complete=False)
-    form = read(adapter, feed, declared.ids, decodes=True).form
-    prompt = form.prompt
+    feed = Feed.of(_as_arrays(inputs), [adapter], complete=False)
+    reading = read(adapter, feed, declared.ids, decodes=True)
+    form, prompt = reading.form, reading.form.prompt
+    if reading.vocabulary is None:
+        raise UsageError(
+            "The model returns hidden states, not a logit for each token. Give one with its "
+            "language-model head."
+        )
+    for token in set(chosen.ends) - set(range(reading.vocabulary)):
+        raise UsageError(f"eos_token_id is {token}, and the model has {reading.vocabulary} tokens.")
     if form.ids not in feed.arguments:
         if start is None:
             raise UsageError(f"Give {form.ids} among the inputs, or give decoder_start_token_id.")
@@ -63,9 +70,28 @@ def generate(
     stepper.capacity = prompt.length + chosen.max_new_tokens
     rows = stepper.decoded(prompt, chosen).tokens
     longest = max(map(len, rows))
-    return np.hstack(
-        [prompt.tokens, [row + [chosen.filler] * (longest - len(row)) for row in rows]]
-    )
+    filled = [row + [chosen.filler] * (longest - len(row)) for row in rows]
+    return form.laid_out(np.hstack([prompt.tokens, filled]))
+
+
+def _as_arrays(inputs: Any) -> Any:
+    """A tokenizer gives lists or torch tensors, whichever framework the model is in."""
+
+    def array(name: Any, given: Any) -> Any:
+        if hasattr(given, "asnumpy") or hasattr(given, "detach"):
+            return given.asnumpy() if hasattr(given, "asnumpy") else given.numpy(force=True)
+        return tokenized(name, given)
+
+    if isinstance(inputs, Mapping):
+        arrays = {name: array(name, given) for name, given in inputs.items()}
+        ids, mask = (np.shape(arrays.get(name, ())) for name in ("input_ids", "attention_mask"))
+        if {"input_ids", "attention_mask"} <= arrays.keys() and ids != mask:
+            raise UsageError(
+                f"input_ids has shape {ids} and attention_mask {mask}. Make them equal."
+            )
+        return arrays
+    given = inputs if isinstance(inputs, tuple) else (inputs,)
+    return tuple(array(*member) for member in enumerate(given))
 
 
 @collector_paused()
@@ -100,7 +126,9 @@ def compare_generation(
     forward = partial(compare, reference, port, limits=limits, mapping=mapping, excuse=excuse)
     with compiling.in_mode(mode), torch_side.seeded(0):
         reading = read(theirs, feed, declared.ids)
-        sides = Stepper(theirs, reading.form), Stepper(ours, reading.form, declared)
+        # Only transformers' caches are known to follow a convention.
+        known = Decoder(cache=None if hasattr(reference, "can_generate") else False)
+        sides = Stepper(theirs, reading.form, known), Stepper(ours, reading.form, declared)
         if not (reading.vocabulary or sides[1].has_cache):
             raise NoDecoderError("The port has neither a head nor a cache, so it decodes nothing.")
         with ours.uncompiled():
@@ -114,11 +142,14 @@ def compare_generation(
             if sides[1].has_cache:
                 check.cached()
             else:
-                report.notes.append("The port takes no cache, so each step was a full pass.")
+                report.notes.append(
+                    "No parameter of the port is named like a cache, so each step was a full pass. "
+                    "If it has one, declare it as parity.Decoder(step=...)."
+                )
             found = Generation(report.steps, [], [])
             if reading.vocabulary and report.passed:
                 progress("searching and sampling")
-                found = _decoded(generators, schedules[0], report)
+                found = _decoded(generators, schedules[0], check)
         environment = environment_of(theirs, ours)
         if environment.mode != "pynative" and report.passed:
             progress("compiling the first steps")
@@ -214,13 +245,17 @@ def _full_passes(
     return replace(result, problems=[Problem("logits", message), *result.problems])
 
 
-def _decoded(generators: list[Builtin], schedule: Schedule, report: Report) -> Generation:
-    reference, port = generators
+def _decoded(generators: list[Builtin], schedule: Schedule, check: LogitCheck) -> Generation:
+    (reference, port), report = generators, check.report
     model, prompt = reference.stepper.model.model, schedule.prompt
     if not reference.stepper.skips_padding and not (isinstance(port, Own) and port.takes_padding):
         prompt = prompt.unpadded()
     ends = _special(model, "eos_token_id"), _special(model, "pad_token_id")
     searches = SearchCheck(reference, port, prompt, report).run(len(schedule.feeds), *ends)
+    if isinstance(port, Own) and report.passed and check.is_like_full:
+        check.generated(
+            prompt if port.takes_padding else prompt.unpadded(), port, len(schedule.feeds)
+        )
     sample = schedule.prompt if reference.stepper.form.has_encoder else schedule.whole.unpadded()
     distributions = check_distributions(reference, port, sample.rows([0]).cut(stop=12), report)
     return Generation(report.steps, searches, distributions)

@@ -162,7 +162,7 @@ class Output:
 class Step:
     """The logits of one step of decoding, with both sides fed the same tokens."""
 
-    way: Literal["full", "cached", "compiled"]
+    way: Literal["full", "cached", "compiled", "generate"]
     prompt_length: int
     number: int
     """Step 0 reads the prompt. Step n has been fed n times since."""

@@ -238,7 +238,7 @@ def test_what_is_no_decoder():
         (lambda: parity.Decoder(cache=[]), "must be a function"),
         (lambda: parity.Decoder(step=lambda *_: None), r"must return \(logits, cache\)"),
         (lambda: parity.Decoder(generate=lambda port, ids: "text"), "no row of token ids"),
-        (lambda: parity.Decoder(generate=lambda port: 0), r"In generate\(ids\).*TypeError"),
+        (lambda: parity.Decoder(generate=lambda port: 0), r"in generate\(ids\).*TypeError"),
         (lambda: "greedy", "must be a parity.Decoder"),
     ],
 )

@@ -136,11 +136,11 @@ def _as_arguments(inputs: Any, adapters: Sequence[Adapter]) -> Arguments:
             f"tuple of positional ones; this is a {type(inputs).__name__}."
         )
     if hasattr(inputs, "convert_to_tensors"):
-        return {name: _tokenized(name, value) for name, value in inputs.items()}
+        return {name: tokenized(name, value) for name, value in inputs.items()}
     return dict(inputs)
 
 
-def _tokenized(name: str, value: Any) -> Any:
+def tokenized(name: str, value: Any) -> Any:
     """A tokenizer returns lists unless it is asked for tensors."""
     if not isinstance(value, list):
         return value

@@ -189,8 +189,10 @@ class Adapter(ABC):
         """Call the model once in evaluation mode, and leave it as it was."""
         return self.perform(partial(invoke, self.model, arguments), observer)
 
-    def perform(self, work: Callable[[], Any], observer: Observer | None = None) -> Any:
-        """The same for any code that calls the model or its parts."""
+    def perform(
+        self, work: Callable[[], Any], observer: Observer | None = None, what: str = ""
+    ) -> Any:
+        """The same for any code that calls the model or its parts. ``what`` names it in errors."""
         raised: list[tuple[BaseException, Node]] = []
         watching = self._watching(observer, raised) if observer else nullcontext()
         with self.held(_SMALL_STATE), watching:
@@ -201,12 +203,12 @@ class Adapter(ABC):
             except Exception as error:
                 causes = (error, error.__cause__)
                 node = next((node for seen, node in raised if seen in causes), None)
-                raise self._failure(node or self.root, error) from error
+                raise self._failure(node or self.root, error, what) from error
             finally:
                 raised.clear()
 
-    def _failure(self, node: Node, error: Exception) -> ModelError:
-        place = f"layer {node.path!r}" if node.path else f"its top-level {self.method}()"
+    def _failure(self, node: Node, error: Exception, what: str) -> ModelError:
+        place = f"layer {node.path!r}" if node.path else what or f"its top-level {self.method}()"
         return ModelError(
             f"The {self.side} raised in {place} ({node.kind.__name__}): {summarise(error)}\n"
             f"{origin(error)}{_ADVICE[self.side]}",

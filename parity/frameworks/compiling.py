@@ -129,7 +129,8 @@ def compiled_anew(cells: Collection[Any]) -> Iterator[None]:
     try:
         for cell, phase in phases:
             cell._phase = f"{phase}_{suffix}"
-        yield
+        with _variable("MS_DEV_JIT_SYNTAX_LEVEL", str(ms.LAX)):  # a tap is interpreted
+            yield
     finally:
         for cell, phase in phases:
             cell._phase = phase

@@ -33,31 +33,36 @@ class Listening:
         replacing: bool = True,
     ) -> None:
         self._model = model
-        self._listener = listener
+        self.listener = listener
         self._gates = gates
         self._replacing = replacing
 
     def enter(self, node: Node, arguments: Arguments) -> Arguments:
-        self._listener.begin(node)
+        self.listener.begin(node)
         return dict(self._through(node, "input", arguments))
 
     def leave(self, node: Node, result: Any) -> Any:
         result = self._through(node, "output", result)
-        self._listener.end()
+        self.listener.end()
         return result
 
     def abandon(self) -> None:
-        self._listener.end()
+        self.listener.end()
+
+    def heard(self, gate: Gate, tensor: Any) -> Any:
+        """The tensor that goes on."""
+        model = self._model
+        array = model.to_numpy(tensor)
+        given = self.listener.tensor(gate, array) if array.size else None
+        if given is None or not self._replacing:
+            return tensor
+        return model.from_numpy(given, model.dtype_of(tensor))
 
     def _through(self, node: Node, side: str, tree: Any) -> Any:
-        model, gates = self._model, self._gates.get(node, ())
+        gates = self._gates.get(node, ())
 
         def heard(slot: trees.Slot, leaf: Any) -> Any:
-            if not isinstance(leaf, model.tensor_type) or (side, *slot) not in gates:
-                return leaf
-            given = self._listener.tensor((side, *slot), model.to_numpy(leaf))
-            if given is None or not self._replacing:
-                return leaf
-            return model.from_numpy(given, model.dtype_of(leaf))
+            is_tapped = isinstance(leaf, self._model.tensor_type) and (side, *slot) in gates
+            return self.heard((side, *slot), leaf) if is_tapped else leaf
 
         return trees.rebuild(tree, heard)

@@ -268,17 +268,19 @@ class MindSporeAdapter(Adapter):
         tensor.assign_value(value)
         return True
 
-    def perform(self, work: Callable[[], Any], observer: Observer | None = None) -> Any:
+    def perform(
+        self, work: Callable[[], Any], observer: Observer | None = None, what: str = ""
+    ) -> Any:
         with ExitStack() as undo:
             undo.callback(self._restore_rebound)
             if observer:  # Python cannot watch a compiled graph
                 undo.enter_context(self.uncompiled())
-            return super().perform(work, observer)
+            return super().perform(work, observer, what)
 
-    def _failure(self, node: Node, error: Exception) -> ModelError:
+    def _failure(self, node: Node, error: Exception, what: str) -> ModelError:
         """Python's traceback does not reach into a graph, but the compiler's does."""
         if "The Traceback of Net Construct Code" not in str(error):
-            return super()._failure(node, error)
+            return super()._failure(node, error, what)
         lines = compiling.compiled_lines(error)
         node = next((n for line in lines for n in node.walk() if _is_in(n.kind, *line)), node)
         place = f"layer {node.path!r}" if node.path else "its top-level construct()"

@@ -145,13 +145,14 @@ def _drawn(side: Builtin, prompt: Prompt, options: Options, vocabulary: int) -> 
     while len(batches) * sizes[0] < np.clip(_CALLS * sizes[0], _FEWEST_DRAWS, _DRAWS):
         try:
             many, seeded = prompt.rows([0] * sizes[0]), replace(options, seed=len(batches))
-            batches.append([row[0] for row in side.tokens(many, seeded, memory) if row])
+            batches.append([row[0] for row in side.batch(many, seeded, memory) if row])
         except ModelError:
             if batches or len(sizes) == 1:
                 raise
             sizes, memory = sizes[1:], _Memory(side.stepper.model)
     # A sampler that seeds itself alike in every call has made one batch of draws, not many.
-    drawn = batches[0] if all(batch == batches[0] for batch in batches) else np.concatenate(batches)
+    is_one = sizes[0] >= _DRAWS // 8 and all(batch == batches[0] for batch in batches)
+    drawn = batches[0] if is_one else np.concatenate(batches)
     return np.bincount(np.clip(drawn, 0, vocabulary - 1), minlength=vocabulary)
 
 

@@ -72,6 +72,15 @@ class Own(Builtin):
         self, prompt: Prompt, options: Options, observer: Observer | None = None
     ) -> list[list[int]]:
         """Each row's new tokens, with whatever follows its end."""
+        try:
+            return self.batch(prompt, options, observer)
+        except ModelError:
+            if len(prompt.tokens) == 1:
+                raise
+        alone = (prompt.rows([row]).unpadded() for row in range(len(prompt.tokens)))
+        return [self.batch(one, options, observer)[0] for one in alone]  # it takes no batch
+
+    def batch(self, prompt: Prompt, options: Options, observer: Observer | None) -> list[list[int]]:
         rows = self._rows(self._call(prompt, self._spelt(prompt, options), observer), prompt)
         given = [
             (row.tolist(), row[seen].tolist())
@@ -83,7 +92,9 @@ class Own(Builtin):
             if is_longer and all(row[: len(s)] == s for row, s in zip(rows, starts, strict=True)):
                 rows = [row[len(start) :] for row, start in zip(rows, starts, strict=True)]
                 break
-        return [row[: options.max_new_tokens] for row in rows]
+        # Any other name for the length leaves open whether the prompt counts.
+        is_exact = self._name("max_new_tokens") or "max_length" in self._parameters.named
+        return rows if is_exact else [row[: options.max_new_tokens] for row in rows]
 
     def start_token(self, prompt: Prompt) -> int | None:
         """The token that an encoder-decoder's ``generate`` begins with, if it takes none."""
@@ -166,20 +177,14 @@ class Own(Builtin):
                 )
                 if found := self._name_for(name) or (name if is_passed_on else None):
                     named[found] = value
+        given = ", ".join(["ids", *named, *(f"{name}={value}" for name, value in spelt.items())])
         try:
             with stepper.kept(), _plain_settings(stepper.model.model):
                 work = partial(self._function, arguments[main], **named, **spelt)
-                return stepper.model.perform(work, observer)
+                return stepper.model.perform(work, observer, f"generate({given})")
         except ModelError as error:
-            given = ", ".join(
-                ["ids", *named, *(f"{name}={value}" for name, value in spelt.items())]
-            )
-            raise ModelError(
-                f"In generate({given}): {error} If it is called in another way, declare that as "
-                "parity.Decoder(generate=...).",
-                error.side,
-                error.path,
-            ) from error.__cause__
+            advice = "If generate is called in another way, declare parity.Decoder(generate=...)."
+            raise ModelError(f"{error} {advice}", error.side, error.path) from error.__cause__
 
     def _rows(self, result: Any, prompt: Prompt) -> list[list[int]]:
         model, count = self.stepper.model, len(prompt.tokens)

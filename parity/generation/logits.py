@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
 from parity.errors import ModelError
-from parity.generation.prompts import Prompt
+from parity.frameworks.adapter import Arguments
+from parity.generation.generators import Own
+from parity.generation.prompts import Prompt, scores_in
+from parity.generation.sampling import Options
 from parity.generation.schedules import Schedule
 from parity.generation.stepping import Runner, Stepper
 from parity.generation.tracing import Tracer, tapes
@@ -57,6 +60,8 @@ class LogitCheck:
     ) -> None:
         self.limit = limits.accumulated(adapter.root)
         self.report = Report()
+        self.is_like_full = True
+        """Whether the reference's cached steps are those of its full pass."""
         self._reference, self._port, self._adapter = reference, port, adapter
         self._schedules, self._limits = schedules, limits
         self._due: list[list[Array]] = []
@@ -79,12 +84,10 @@ class LogitCheck:
         with self._port.kept():
             last = tapes(self._adapter, lambda run: found.append(self._attempt(first, [run])))
             found.append(self._attempt(second))
-        is_like_full = [
-            self._judge(number, *attempt)
-            for number, attempt in enumerate(found)
-            if not self.report.problems
-        ]
-        if not self.report.problems and is_like_full[0]:
+        for number, attempt in enumerate(found):
+            if self.report.passed:
+                self._judge(number, *attempt)
+        if self.report.passed and self.is_like_full:
             step = [s for s in self.report.steps if s.way == "cached"][len(first.feeds)]
             advice = f"That is {_when(step)}, with the cache, though the logits hardly show it."
             tracer = Tracer(self._adapter, self._port, [first], self._limits)
@@ -105,12 +108,36 @@ class LogitCheck:
             message = f"Step {len(scores)} of decoding raises only when it is compiled. {error}"
             self.report.problems.append(Problem("exception", message))
 
-    def _judge(self, number: int, scores: list[Array], error: ModelError | None) -> bool:
-        """The result tells whether the steps should be those of a full pass."""
+    def generated(self, prompt: Prompt, generator: Own, steps: int) -> None:
+        """The logits that the port's own loop decodes from, where they can be seen.
+
+        A loop that mishandles the mask, positions or cache may still hit on the right tokens.
+        """
+        seen = _Scores(self._port)
+        rows = generator.tokens(prompt, Options(max_new_tokens=steps), seen)
+        chosen = [scores[:, 0].argmax(-1).tolist() for scores in seen.found]
+        if (
+            not self._reference.skips_padding
+            or [list(row) for row in zip(*chosen, strict=False)] != rows
+        ):
+            return
+        schedule = Schedule(prompt.then(np.array(rows)[:, :-1]), (1,) * (len(chosen) - 1))
+        found = self._measured("generate", schedule, seen.found, schedule.full(self._reference))
+        self.report.steps += found
+        for wrong in [step for step in found if not step.passed][:1]:
+            message = (
+                f"In the port's generate, the logits are off by {wrong.measurement.error:.1e} "
+                f"{_when(wrong)}. Called step by step the port agrees, so look at the tokens, "
+                "mask, positions and cache that generate gives it."
+            )
+            self.report.problems.append(Problem("logits", message))
+
+    def _judge(self, number: int, scores: list[Array], error: ModelError | None) -> None:
         schedule = self._schedules[number]
         steps = self._measured("cached", schedule, scores, self._due[number])
         is_like_full = all(step.passed for step in steps) or not self._adopt_cached(number)
         if not is_like_full:
+            self.is_like_full = False
             steps = self._measured("cached", schedule, scores, self._due[number])
         self.report.steps += steps
         if wrong := next((step for step in steps if not step.passed), None):
@@ -131,7 +158,6 @@ class LogitCheck:
                 error.side,
                 error.path,
             ) from error.__cause__
-        return is_like_full
 
     def _attempt(
         self, schedule: Schedule, runs: Sequence[Runner] = ()
@@ -190,7 +216,7 @@ class LogitCheck:
 
     def _measured(
         self,
-        way: Literal["full", "cached", "compiled"],
+        way: Literal["full", "cached", "compiled", "generate"],
         schedule: Schedule,
         found: list[Array],
         due: list[Array],
@@ -209,6 +235,25 @@ class LogitCheck:
                 yield Step(way, counts[0], number, count, measure(ours, value), self.limit)
 
         return list(steps())
+
+
+class _Scores:
+    """Keeps the last position's scores of each call of the model."""
+
+    def __init__(self, stepper: Stepper) -> None:
+        self.found: list[Array] = []
+        self._stepper = stepper
+
+    def enter(self, node: Node, arguments: Arguments) -> Arguments:
+        return arguments
+
+    def leave(self, node: Node, result: Any) -> Any:
+        if node.parent is None and (scores := scores_in(result, self._stepper.model)) is not None:
+            self.found.append(self._stepper.laid_out(scores)[:, -1:].copy())
+        return result
+
+    def abandon(self) -> None:
+        """Nothing is kept of an open call."""
 
 
 def _when(step: Step) -> str:

@@ -12,7 +12,10 @@ _SPELLINGS = {
     "target": r"(dec(oder)?|tgt|trg|target)(_(input_)?(ids|tokens|in|inputs?|seq))?",
     "labels": r"labels?|targets|label_ids",
     "positions": r"(decoder_)?(position_ids|pos_ids|positions)",
-    "cache": r"past|pasts|past_key_values?|past_kvs?|layer_past|kvs?|(kv_?)?caches?|cache_params",
+    "cache": (
+        r"(layer_)?pasts?|past_(key_values?|kvs?|states?)|kvs?|cache_params|mems|carry|hidden|hx"
+        r"|(?!use_|return_|with_|no_)\w*caches?|(?!\w*hidden_state)(\w+_)?states?"
+    ),
     "use_cache": r"(use|return|with)_(kv_)?(cache|past)",
     "offset": r"(\w+_)?offset|start(_pos(ition)?)?|(past|cache)_(len(gth)?|index)",
     "places": r"cache_position|input_pos",

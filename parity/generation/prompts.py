@@ -148,7 +148,12 @@ def forms_of(model: Adapter, feed: Feed, ids: str | int | None) -> Iterator[Form
 
 
 def _holds_tokens(given: Any) -> bool:
-    return isinstance(given, np.ndarray) and given.ndim == 2 and given.dtype.kind in "iu"
+    return (
+        isinstance(given, np.ndarray)
+        and given.ndim == 2
+        and given.dtype.kind in "iu"
+        and bool(given.size)
+    )
 
 
 def _may_grow(name: str, given: Array) -> bool:

@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 
 from parity.capture.inputs import Feed
-from parity.errors import ModelError, UsageError
+from parity.errors import ModelError, ParityError, UsageError
 from parity.frameworks.adapter import Adapter
 from parity.generation.names import first_meaning
 from parity.generation.prompts import Form, Prompt, forms_of
 from parity.generation.stepping import Stepper
+from parity.records import Array
 
 
 class NoDecoderError(UsageError):
@@ -29,26 +30,39 @@ class Reading:
 def read(model: Adapter, feed: Feed, ids: str | int | None, decodes: bool = False) -> Reading:
     """``decodes``: the user says so, and only the form of the inputs is to be found."""
     says_so = decodes or _generates(model.model)
+    tables = [node for node in model.parts if node.kind.__name__.endswith("Embedding")]
+    shapes = [weight.shape for node in tables for weight in node.weights if len(weight.shape) == 2]
+    unproven: list[Reading | ParityError] = []
     for form in forms_of(model, feed, ids):
-        stepper, prompt = Stepper(model, form), form.prompt
-        prompt = prompt.rows([prompt.visible.sum(1).argmax()])
-        prompt = Prompt(prompt.tokens, np.ones_like(prompt.visible), prompt.samples).cut(stop=6)
+        stepper, given = Stepper(model, form), form.prompt
+        given = given.rows([given.visible.sum(1).argmax()])
+        prompt = Prompt(given.tokens, np.ones_like(given.visible), given.samples).cut(stop=6)
         try:
-            with stepper.kept():
-                scores = stepper.start(prompt, cached=False).scores()
-            tables = [node for node in model.parts if node.kind.__name__.endswith("Embedding")]
-            sizes = {weight.shape[:1] for node in tables for weight in node.weights}
-            has_head = says_so or scores.shape[-1:] in sizes
-            if len(scores) == 1 and (says_so or _is_causal(stepper, prompt, scores, has_head)):
-                return Reading(form, scores.shape[-1] if has_head else None)
-        except (ModelError, UsageError):
-            if says_so and not form.is_sequence_first and hasattr(model.model, "can_generate"):
-                raise
+            scores = _scores(stepper, prompt)
+            width = scores.shape[-1]
+            is_hidden = any(width == size for _, size in shapes)
+            has_head = any(width == size for size, _ in shapes) or (says_so and not is_hidden)
+            reading = Reading(form, width if has_head else None)
+            is_known = says_so and hasattr(model.model, "can_generate")
+            if len(scores) == 1 and (is_known or _is_causal(stepper, prompt, scores, has_head)):
+                return reading
+            unproven += [reading] * (len(scores) == 1)
+        except (ModelError, UsageError) as error:
+            unproven.append(error)
+    for found in unproven[:1] if says_so else ():
+        if isinstance(found, ParityError):
+            raise found
+        return found
     raise NoDecoderError(
-        f"The {model.side} is no decoder: none of its inputs is a matrix of token ids whose "
-        "earlier positions are scored without regard to the later ones. If it is one, pass it its "
-        "causal mask, or name that input as parity.Decoder(ids=...)."
+        f"The {model.side} is no decoder: none of its inputs is a (samples, length) matrix of "
+        "integer token ids whose earlier positions are scored without regard to the later ones. If "
+        "it is one, pass it its causal mask, or name that input as parity.Decoder(ids=...)."
     )
+
+
+def _scores(stepper: Stepper, prompt: Prompt) -> Array:
+    with stepper.kept():
+        return stepper.start(prompt, cached=False).scores()
 
 
 def _generates(model: Any) -> bool:
@@ -57,14 +71,13 @@ def _generates(model: Any) -> bool:
     return bool(first_meaning(dir(type(model)), "generate"))
 
 
-def _is_causal(stepper: Stepper, prompt: Prompt, scores: Any, has_head: bool) -> bool:
+def _is_causal(stepper: Stepper, prompt: Prompt, scores: Array, has_head: bool) -> bool:
     """The first token bears on the last position, and the last token on no earlier one."""
 
     def moved(at: int) -> Any:
         tokens = prompt.tokens.copy()
         tokens[:, at] += np.where(tokens[:, at] > 1, -1, 1)
-        with stepper.kept():
-            other = stepper.start(Prompt(tokens, prompt.visible, prompt.samples), False).scores()
+        other = _scores(stepper, Prompt(tokens, prompt.visible, prompt.samples))
         return np.abs(other - scores).max((0, 2)) > 1e-5 * np.abs(scores).max()
 
     if scores.shape[1] != prompt.length:  # it may score the last position only

@@ -45,6 +45,10 @@ class Options:
             given = getattr(self, name)
             if not (isinstance(given, kind) and least <= given <= most):
                 raise UsageError(f"{name} must be {wanted}. It is {given!r}.")
+        for name in ("eos_token_id", "pad_token_id", "seed"):
+            numbers = np.ravel(0 if (given := getattr(self, name)) is None else given)
+            if numbers.dtype.kind not in "iu" or numbers.min() < 0:
+                raise UsageError(f"{name} must be a whole number from 0. It is {given!r}.")
         if self.do_sample and self.num_beams > 1:
             raise UsageError("Beam search does not sample. Leave out do_sample or num_beams.")
 

@@ -104,6 +104,11 @@ class Stepper:
         if (key := self.key_of(meaning)) is not None:
             arguments[key] = value
 
+    def laid_out(self, scores: Any) -> Array:
+        """As (rows, positions, width)."""
+        array = self.model.to_numpy(scores)
+        return array[:, None] if array.ndim == 2 else self.form.laid_out(array)
+
     def tensors(self, arguments: Arguments) -> Arguments:
         return Feed.of_arguments(arguments, [self.model]).for_model(self.model)
 
@@ -165,15 +170,20 @@ class Session:
             return np.vstack([Session(stepper, part, False).scores(run) for part in parts])
         arguments = stepper.tensors(stepper.arguments(self.prompt, self._fed, self._is_cached))
         if self._is_cached and not self._fed:
-            self._cache = model.perform(partial(stepper.new_cache, len(self.tokens)))
-        found = self._absorb((run or model.perform)(partial(self._call, arguments)))
+            self._cache = model.perform(
+                partial(stepper.new_cache, len(self.tokens)),
+                what="the function that makes its cache",
+            )
+        what = "Decoder's step function" if self._is_cached and stepper.declared.step else ""
+        found = self._absorb(
+            (run or partial(model.perform, what=what))(partial(self._call, arguments))
+        )
         if self._is_cached and not self._fed and self._cache is None and self._needs_cache:
             self._fill_in_place(arguments)
         self._fed = self.prompt.length * self._is_cached
         if found is None:
             raise UsageError(f"The {model.side} returns no logits: no tensor of two or three axes.")
-        scores = np.array(model.to_numpy(found))
-        return scores[:, None] if scores.ndim == 2 else stepper.form.laid_out(scores)
+        return stepper.laid_out(found).copy()
 
     def keep(self, rows: Array) -> None:
         """A cache whose rows cannot be told is given up, and each step reads all tokens again."""
@@ -188,7 +198,7 @@ class Session:
 
         def take(_: trees.Slot, leaf: Any) -> Any:
             is_tensor = isinstance(leaf, model.tensor_type)
-            if is_tensor and tuple(leaf.shape[:1]) == (count,):
+            if is_tensor and [n == count for n in leaf.shape] == [True] + [False] * (leaf.ndim - 1):
                 return leaf[model.from_numpy(rows)]
             unknown.append(not isinstance(leaf, _PLAIN))
             return leaf
@@ -219,7 +229,7 @@ class Session:
             result, self._cache = result
         scores, members = scores_in(result, model), dict(trees.branches(result) or ())
         if self._is_cached and self._needs_cache:
-            cache = _cache_in(members, model)
+            cache = _cache_in(members, scores)
             self._cache = self._cache if cache is None else cache
         encoded = members.get("encoder_last_hidden_state")
         if (
@@ -248,12 +258,11 @@ class Session:
         )
 
 
-def _cache_in(members: dict[Any, Any], model: Adapter) -> Any:
+def _cache_in(members: dict[Any, Any], scores: Any) -> Any:
+    """The member of that name, or else the first container, or else the last other tensor."""
     for key, member in members.items():
         if means(key, "cache") or key == "presents":
             return member
-    for member in members.values():
-        is_tensor = isinstance(member, model.tensor_type)
-        if len(member.shape) > 3 if is_tensor else not isinstance(member, _PLAIN):
-            return member
-    return None
+    others = [m for m in members.values() if m is not scores and not isinstance(m, _PLAIN)]
+    tensors = [member for member in others if len(getattr(member, "shape", ())) > 1]
+    return next((m for m in others if not hasattr(m, "shape")), tensors[-1] if tensors else None)

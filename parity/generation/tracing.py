@@ -70,7 +70,8 @@ class Tracer:
             take.arrays = {
                 gate: due
                 for gate, due in take.arrays.items()
-                if due.size < twin.arrays[gate].size
+                if due.shape == found[take][gate].shape
+                and due.size < twin.arrays[gate].size
                 and against(found[take][gate], due, self._hidden).error < _SLIGHT
             }
         follower = Follower(step, self._hidden, self._limits.own)
@@ -122,20 +123,28 @@ class Tracer:
                 list(schedule.cached(self._stepper, runs))
 
     def _due(self, take: Take, full: Take | None, before: Take | None) -> dict[Gate, Array]:
-        due = {}
         returned = [a for gate, a in before.arrays.items() if gate[0] == "output"] if before else []
+        due = {}
+        caches: dict[Shape, list[Gate]] = defaultdict(list)
         for gate, array in take.arrays.items():
             if gate[0] == "input" and gate[1] in take.changed:
                 continue
-            if full and gate in full.arrays:
+            is_state = (
+                gate[0] == "input"
+                and len(gate) > 2
+                and any(np.array_equal(array, a) for a in returned)
+            )
+            if full and gate in full.arrays and not is_state:
                 if (part := self._newest(full.arrays[gate], array.shape)) is not None:
                     due[gate] = part
-            elif gate[0] == "input" and take.parent is not self._script and array.ndim > 2:
-                alike = [a for a in returned if a.shape == array.shape]
-                same = [a for a in alike if np.array_equal(a, array)]
-                for own in (same or alike)[:1]:  # keys and values come back in their order
-                    due[gate] = own
-                    returned = [a for a in returned if a is not own]
+            elif gate[0] == "input" and take.parent is not self._script and array.ndim > 1:
+                caches[array.shape].append(gate)
+        for shape, gates in caches.items():
+            alike = [array for array in returned if array.shape == shape]
+            given = [a for a in alike if any(np.array_equal(a, take.arrays[g]) for g in gates)]
+            # Keys and values come back in their order, and after the cell's main result.
+            pool = given if len(given) >= len(gates) else alike
+            due.update(zip(gates[::-1], pool[::-1], strict=False))
         return due
 
     def _newest(self, full: Array, shape: tuple[int, ...]) -> Array | None:
@@ -149,9 +158,11 @@ class Tracer:
         for axis, (theirs, ours) in enumerate(zip(full.shape, shape, strict=True)):
             if (theirs, ours) == (total, new):
                 full = full.take(range(self._start, total), axis)
-            elif theirs not in (1, ours):
+            elif theirs not in (1, ours) and (axis, theirs, ours) != (0, rows, 1):
                 return None
-        return np.ascontiguousarray(np.broadcast_to(full, shape))
+        if full.shape[:1] > shape[:1] and (full == full[0]).all():
+            full = full[:1]  # otherwise the step has one row for samples that need their own
+        return np.ascontiguousarray(np.broadcast_to(full, np.broadcast_shapes(full.shape, shape)))
 
     def _follow(
         self, spared: Collection[_Place] = (), amendments: _Amendments | None = None
@@ -285,7 +296,10 @@ class _Sparing(Follower):
     spared: Collection[_Place] = ()
 
     def tensor(self, gate: Gate, array: Array) -> Array | None:
-        return None if (self.call, gate) in self.spared else super().tensor(gate, array)
+        if not self.call or (self.call, gate) in self.spared:
+            return None
+        super().tensor(gate, array)
+        return self.call.arrays.get(gate)  # outside a graph, it may have another shape
 
 
 class _Amending(Listening):

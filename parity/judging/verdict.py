@@ -108,13 +108,14 @@ def judge(
         problems.append(Problem("empty", "No final output could be compared. Return tensors."))
     elif not layers and not charges and not problems and not excused.empty_capture:
         problems.append(Problem("empty", "No layer of the port was seen to run."))
+    held_to_itself = (f for f in trace.frames if f.node in charges and charges[f.node].findings)
     return Result(
         name=name,
         environment=environment,
         culprits=name_culprits(charges, trace, bench.limits),
         layers=list(layers.values()),
         outputs=outputs,
-        unpaired=unpaired_layers(bench, trace, layers),
+        unpaired=unpaired_layers(bench, trace, {*layers, *held_to_itself}),
         problems=problems,
         notes=notes,
     )

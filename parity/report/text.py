@@ -33,7 +33,7 @@ def describe(result: Result) -> str:
     if len(problems) > _MOST_LISTED:
         lines.append(f"  and {_count(len(problems) - _MOST_LISTED, 'more problem')}")
     if any(problem.kind in ("weight", "structure") for problem in result.problems):
-        lines.append("  If the port leaves that out on purpose, name it in parity.Excuses.")
+        lines.append("  If that is on purpose, name it in parity.Excuses.")
     for side in ("port", "reference"):
         if paths := [_path(layer.path) for layer in result.unpaired if layer.side == side]:
             lines.append(f"  Not compared, {len(paths)} in the {side}: {_some(paths)}")
@@ -72,6 +72,12 @@ def summary_table(results: Sequence[Result], not_run: Iterable[str] = ()) -> lis
         for layer in result.layers
         if layer.own and layer.own_limit.reason and layer.own.error > OWN_LIMIT
     }
+    lines += [
+        f"{result.name}: no cache was tested."
+        for result in results
+        if result.passed and result.generation
+        if all(step.way != "cached" for step in result.generation.steps)
+    ]
     return lines + list(notes)[:_MOST_LISTED] + list(dict.fromkeys(map(_environment, results)))
 
 

@@ -45,7 +45,7 @@ class CompiledRun:
     obstacle: ModelError | None = None
     """Why no graph with taps could be run."""
     is_overheard: bool = False
-    """The graph bore no replacing of its tensors, so only their accumulated errors are known."""
+    """The graph bore no copying of its tensors, so only their accumulated errors are known."""
 
 
 def run_compiled(bench: Bench, trace: Trace, reset: Callable[[], None]) -> CompiledRun:
@@ -113,6 +113,10 @@ class _Inspection:
             measurements = watcher.gauge.measurements()
         if self._drifts(free) and not self._drifts(run.final):
             raise ModelError("With taps it gives another result, as if its cells share memory.")
+        for site, found in list(measurements.items()) if self._trace.failures else ():
+            if found.different_behaviour and not site.failure and not self._drifts(run.final):
+                site.item.view = None  # a cell that is wrong only uncompiled was paired wrongly
+                del measurements[site]
         run.own, run.differences = self._isolated(go)
         free.measurements, run.free = measurements, free
         run.unheard = [frame for frame in self._trace.frames if frame not in watcher.heard]
