@@ -159,6 +159,31 @@ def test_jit_on_only_some_cells(mode, path):
     assert culprits(parity.compare(*build(None, "power", kind=kind))) == [path]
 
 
+def test_a_whole_graph_jit_with_a_cell_that_writes_its_argument():
+    class Writing(nn.Cell):
+        def construct(self, held, x):
+            held.append(x * 2)
+
+    class Holding(nn.Cell):
+        def __init__(self, linear):
+            super().__init__()
+            self.writing, self.dense = Writing(), dense(linear)
+
+        def construct(self, x):
+            held = []
+            self.writing(held, x)
+            return self.last(held[0])
+
+        @ms.jit(fullgraph=True)
+        def last(self, x):
+            return self.dense(x)
+
+    linear = tnn.Linear(16, 16)
+    reference = module(lambda self, x: self.linear(x * 2), linear=linear)
+    result = parity.compare(reference, Holding(linear), (X,))
+    assert (result.passed, result.environment.mode, result.notes) == (True, "jit", [])
+
+
 @ms.jit
 def mean_by_power(x):
     return x.sum(-1, keepdims=True) * x.shape[-1] ** -1
@@ -189,7 +214,7 @@ def known(value):
 
 class Doubling(nn.Cell):
     def construct(self, x, one):
-        return x * (2.0 if known(one) else 1.0)
+        return x * (2.0 if known(1) and ops.isconstant(one) else 1.0)
 
 
 class Folding(nn.Cell):
@@ -207,7 +232,7 @@ def test_a_fault_that_taps_would_hide():
     reference, port = mlp()
     port.append(Folding())
     result = parity.compare(reference, port, (X,), mode="graph")
-    assert culprits(result) == ["3.part"]
+    assert culprits(result) == ["3"]
     assert "the compiler fuses it wrongly" in str(result)
 
 
@@ -228,15 +253,15 @@ def test_a_cell_that_is_right_only_when_compiled():
 @pytest.mark.parametrize(
     ("fault", "paths"), [(None, []), ("subtle", ["stages.0.centre"]), ("alias", ["stages.0"])]
 )
-def test_a_graph_with_interpreted_statements_is_read_without_replacing(fault, paths):
+def test_a_graph_with_interpreted_statements(fault, paths):
     result = parity.compare(*build(fault, None, kind=Interpreted), mode="graph")
     assert (result.passed, culprits(result)) == (not paths, paths)
-    assert "read but not replaced" in str(result)
+    assert not result.notes
 
 
 class Uncompilable(Centre):
     def construct(self, x, gain):
-        return (x - x.mean(-1, True)).reshape(16 * 16**-1, -1).reshape(x.shape)
+        return (x - x.mean(-1, True)).reshape(3, 7, 8 + int(128 * x.shape[2] ** -1))
 
 
 def test_a_port_that_does_not_compile():

@@ -123,13 +123,16 @@ def compiled_lines(error: BaseException) -> list[tuple[str, int]]:
 
 
 @contextmanager
-def compiled_anew(cells: Collection[Any]) -> Iterator[None]:
-    """Keep the cells from finding their earlier graphs, which are filed under their phase."""
+def compiled_anew(cells: Collection[Any], strictly: bool) -> Iterator[None]:
+    """Keep the cells from finding their earlier graphs, which are filed under their phase.
+
+    ``strictly``: refuse whatever would be left to the interpreter.
+    """
     phases, suffix = [(cell, cell._phase) for cell in cells], f"tapped{next(_COMPILES)}"
     try:
         for cell, phase in phases:
             cell._phase = f"{phase}_{suffix}"
-        with _variable("MS_DEV_JIT_SYNTAX_LEVEL", str(ms.LAX)):  # a tap is interpreted
+        with _variable("MS_DEV_JIT_SYNTAX_LEVEL", str(ms.STRICT if strictly else ms.LAX)):
             yield
     finally:
         for cell, phase in phases:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol, get_args
 
 from parity import trees
 from parity.frameworks.adapter import Adapter, Arguments
@@ -11,6 +11,14 @@ from parity.records import Array, Node
 
 Gate = tuple[Any, ...]
 """Where a tensor passes into or out of a call: ``"input"`` or ``"output"``, then its slot."""
+
+Tap = Literal["operator", "interpreter", "overhearing"]
+TAPS: tuple[Tap, ...] = get_args(Tap)
+"""The ways into a graph, the best first.
+
+The operator compiles several times faster than the interpreter's call, but suits only a graph that
+is static throughout. Overhearing replaces nothing, so it copies no tensor that two cells share.
+"""
 
 
 class Listener(Protocol):

@@ -99,7 +99,7 @@ class Tracer:
         follower = Follower(tape, self._hidden, self._limits.own)
 
         def tapped(work: Callable[[], Any]) -> Any:
-            with tapping(self._port, gates_of(tape), anew=True) as run:
+            with tapping(self._port, gates_of(tape), True, "interpreter") as run:
                 return run(work, follower)
 
         self._replay(tapped)

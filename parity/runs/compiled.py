@@ -17,7 +17,7 @@ import numpy as np
 from parity.capture.masks import is_mask
 from parity.errors import ModelError
 from parity.frameworks.adapter import invoke
-from parity.frameworks.listening import Gate, Listener
+from parity.frameworks.listening import TAPS, Gate, Listener
 from parity.judging.measure import holds_masked_scores, measure
 from parity.records import Array, Node
 from parity.result import Measurement
@@ -89,20 +89,28 @@ class _Inspection:
         self._bench, self._trace, self._run, self._reset = bench, trace, run, reset
         self._tape = record_tape(bench.port, self._call())
         self._gates = gates_of(self._tape)
+        self._tap = TAPS[0]
 
     def complete(self) -> None:
         run = self._run
-        with suppress(ModelError):
-            self._with_taps(self._gates, True, self._inside)
-        if not run.free:
-            run.is_overheard = True
-            self._with_taps(gates_of(self._tape, replacing=False), True, self._inside)
+        self._find_tap()
         found = {outer for d in run.differences for outer in _lineage(d.supplier)}
         if self._bench.port.mode == "jit":  # its own graphs may hold other constants or weights
             closed = self._with_taps(self._gates, False, lambda go: self._isolated(go)[1])
             run.only_untapped = [d for d in closed if d.supplier not in found]
         if not (run.differences or run.only_untapped or self._trace.failures):
             run.only_untapped = self._with_fewer_taps() if self._drifts(run.final) else []
+
+    def _find_tap(self) -> None:
+        """Take the first kind with which the port gives the result that it gives without.
+
+        The interpreter's is also taken if it mends a wrong port, for `_with_fewer_taps`.
+        """
+        for self._tap in TAPS:
+            self._run.is_overheard = self._tap == "overhearing"
+            gates = gates_of(self._tape, not self._run.is_overheard)
+            with suppress(*[ModelError] * (self._tap != TAPS[-1])):
+                return self._with_taps(gates, True, self._inside)
 
     def _inside(self, go: _Run) -> None:
         run, top = self._run, self._trace.frames[0]
@@ -111,8 +119,11 @@ class _Inspection:
             free = measure_finals(self._bench, go(watcher))
         finally:
             measurements = watcher.gauge.measurements()
-        if self._drifts(free) and not self._drifts(run.final):
-            raise ModelError("With taps it gives another result, as if its cells share memory.")
+        if top.children and len(watcher.heard) == 1 and self._bench.port.mode == "graph":
+            raise ModelError("It ran, and no tap was heard.")
+        is_wrong = self._drifts(run.final)
+        if self._drifts(free) != is_wrong and not (is_wrong and self._tap == "interpreter"):
+            raise ModelError("With taps it gives another result.")
         for site, found in list(measurements.items()) if self._trace.failures else ():
             if found.different_behaviour and not site.failure and not self._drifts(run.final):
                 site.item.view = None  # a cell that is wrong only uncompiled was paired wrongly
@@ -156,7 +167,7 @@ class _Inspection:
         from parity.frameworks.taps import tapping
 
         self._reset()
-        with tapping(self._bench.port, gates, anew, not self._run.is_overheard) as run:
+        with tapping(self._bench.port, gates, anew, self._tap) as run:
             return work(lambda listener: run(self._call(), listener))
 
     def _call(self) -> Callable[[], Any]:
