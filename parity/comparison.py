@@ -20,6 +20,7 @@ from parity.capture.recorder import record
 from parity.errors import ModelError, UsageError
 from parity.frameworks.attributes import snapshot
 from parity.frameworks.devices import Device
+from parity.judging.conditioning import rounding_limits
 from parity.judging.limits import Excuses, Limits, LimitTable, load_limits, select
 from parity.judging.verdict import Excused, judge
 from parity.pairing.explicit import PathMapping, resolve
@@ -85,6 +86,7 @@ def compare(
     require_models(reference, port)
     theirs, ours = TorchAdapter(reference), MindSporeAdapter(port)
     feed = Feed.of(inputs, (theirs, ours))
+    limits = load_limits(limits)
     table = limit_table(limits, ours)
     excused = _resolve_excuses(excuse or Excuses(), theirs, ours)
     channels = {length for weight in theirs.tensors for length in weight.shape}
@@ -112,9 +114,13 @@ def compare(
             compiled = run_compiled(bench, trace, reset)
         progress("running the port freely")
         free = (compiled and compiled.free) or run_free(bench, trace)
-        result = judge(
-            name or type(port).__name__, environment, bench, trace, free, compiled, excused
-        )
+        name = name or type(port).__name__
+        verdict = partial(judge, name, environment, bench, trace, free, compiled, excused)
+        result = verdict()
+        again = partial(record, theirs, feed, padding)
+        if rules := rounding_limits(result, trace, theirs, bench.recording, again):
+            bench.limits = limit_table([*rules, *limits], ours)  # the user's go last
+            result = verdict()
     error = free.error or (compiled and compiled.final.error)
     if error and not any(culprit.cause == "shape" for culprit in result.culprits):
         raise error

@@ -277,3 +277,40 @@ def test_checkpoints_pass_and_one_wrong_activation_is_the_only_culprit(declared,
     dict(models[1].cells_and_names())[path].act = wrong()
     result = parity.compare(*models, limits=declared.limits, excuse=declared.excuse)
     assert culprits(result) == [f"{path}.act"]
+
+
+class ExactRotary(nn.Cell):
+    """Its angles are float64 products, so it is nearer the truth than the reference."""
+
+    def __init__(self, base):
+        super().__init__()
+        angles = np.tile(np.outer(np.arange(4096), base ** (-np.arange(0, 32, 2) / 32)), 2)
+        self.cos, self.sin = (ms.Tensor(f(angles), ms.float32) for f in (np.cos, np.sin))
+
+    def construct(self, positions):
+        return self.cos[positions], self.sin[positions]
+
+
+def test_long_positions_are_judged_against_the_reference_s_own_rounding():
+    reference, port, _ = Case(
+        replace(llama.PORT, config=with_rope({"rope_type": "default"}))
+    ).build()
+    layer = reference.model.layers[0].self_attn.q_proj
+    layer.weight.data *= 8  # sharp attention, as when trained
+    port.decoder.blocks[0].attention.query.weight.set_data(ms.Tensor(layer.weight.detach().numpy()))
+    tables = reference.model.rotary_emb.inv_freq.clone()
+    inputs = {"input_ids": np.random.default_rng(0).integers(0, 500, (1, 2048))}
+
+    port.decoder.rotary = ExactRotary(1e4)
+    result = parity.assert_parity(reference, port, inputs)
+    (widened,) = [layer for layer in result.layers if layer.own and layer.own.error > 1e-5]
+    assert widened.path == "decoder.blocks.0.attention"
+    assert "last bit" in widened.own_limit.reason
+    assert reference.model.rotary_emb.inv_freq.equal(tables)
+    assert not parity.compare(reference, port, inputs, limits=[parity.Limit(own=1e-5)]).passed
+
+    port.decoder.rotary = ExactRotary(1e4 + 0.5)
+    assert not parity.compare(reference, port, inputs).passed
+    port.decoder.rotary = ExactRotary(1e4)
+    port.decoder.norm.epsilon += 1e-4
+    assert culprits(parity.compare(reference, port, inputs)) == ["decoder.norm"]

@@ -63,6 +63,21 @@ def counting_ignored(logits, labels):
     return cross_entropy(logits, labels) * (labels != -100).astype(logits.dtype).mean()
 
 
+def without_memory_mask(port, monkeypatch):
+    def construct(self, input_ids, attention_mask, decoder_input_ids, decoder_attention_mask):
+        places, additive = ops.arange(decoder_input_ids.shape[1]), translation_model.additive
+        x = self.transformer(
+            self.relaid(self.source_embeddings(input_ids)),
+            self.relaid(self.target_embeddings(decoder_input_ids)),
+            tgt_mask=additive(places[None, :] <= places[:, None]),
+            src_key_padding_mask=additive(attention_mask),
+            tgt_key_padding_mask=additive(decoder_attention_mask),
+        )
+        return self.head(self.relaid(x))
+
+    monkeypatch.setattr(type(port), "construct", construct)
+
+
 def sines_first(cell):
     waves = cell.waves.asnumpy()
     return Tensor(np.concatenate([waves[:, ::2], waves[:, 1::2]], 1))
@@ -107,6 +122,7 @@ FAULTS = {
         ),
         "encoder.position_bias",
     ),
+    "source padding not passed": (translation.PORT, without_memory_mask, ""),
     "unscaled head": (t5.PORT, setting("", scale=1.0), ""),
     "exact gelu": (
         t5.FLAN,

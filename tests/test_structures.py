@@ -379,3 +379,30 @@ def test_a_lost_residual_before_a_cell_without_weights():
     block = cell(lambda s, x: s.a(x), a=dense(reference[0].a))
     port = nn.SequentialCell(block, cell(lambda s, x: x.mean(1)), dense(reference[1].b))
     assert blamed(reference, port) == ["0"]
+
+
+def test_wrong_indices_for_a_right_table_blame_whoever_made_them():
+    class Shifted(tnn.Embedding):
+        def forward(self, ids):
+            return super().forward(torch.arange(ids.shape[1])[None] + 2)
+
+    reference = module(lambda self, ids: self.places(ids), places=Shifted(12, 8))
+    table = copy(nn.Embedding(12, 8), reference.places)
+    places = cell(lambda self, ids: self.table(ops.arange(ids.shape[1])[None]), table=table)
+    port = cell(lambda self, ids: self.places(ids), places=places)
+    assert culprits(parity.compare(reference, port, (np.ones((2, 7), int),))) == ["places"]
+
+
+def test_a_cache_that_a_cell_returns_is_no_suspect():
+    def forward(self, x):
+        return x + self.mix(x) + self.other(self.norm(x))
+
+    def construct(self, x):
+        mixed, _ = self.mix(x)
+        return x + mixed + self.other(self.norm(x + mixed))
+
+    parts = {"mix": tnn.Linear(16, 16), "other": tnn.Linear(16, 16), "norm": tnn.LayerNorm(16)}
+    reference = module(forward, **parts)
+    mix = cell(lambda self, x: (self.out(x), ops.stack([x, 2 * x])), out=dense(parts["mix"]))
+    port = cell(construct, mix=mix, other=dense(parts["other"]), norm=norm(parts["norm"]))
+    assert culprits(parity.compare(reference, port, (X,))) == [""]

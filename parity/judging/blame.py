@@ -76,6 +76,8 @@ class _Tracer:
         if item.mask and item.maker and item.born == site.index and failure.certain:
             return item.maker, site
         if site.ends_leaf and frame.parent and frame.counterparts:
+            if maker := self._wrong_indices(frame):
+                return maker, frame.inputs[0]
             expected = failure.expected.value
             if self._called_for_another(frame) or wrong_arguments(frame, expected, self._trace):
                 return frame.parent, frame.inputs[0] if frame.inputs else None
@@ -102,6 +104,14 @@ class _Tracer:
             # The framework's cells are not blamed on a guess.
             culprit = next((outer for outer in maker.lineage() if not outer.node.builtin), None)
         return culprit or maker, self._trace.sites[item.born]
+
+    def _wrong_indices(self, frame: Frame) -> Frame | None:
+        """Who made the indices for the framework's own table, which holds the right weights."""
+        is_sound = frame.anchor and not frame.anchor.misplaced and frame.node not in self._unloaded
+        if not (frame.node.builtin and is_sound and len(frame.inputs) == 1):
+            return None
+        (site,) = frame.inputs
+        return None if site.item.floating or site.anchored else site.item.maker
 
     def _called_for_another(self, frame: Frame) -> bool:
         """The cell stands where another, which holds the right weights and never ran, should."""
@@ -157,6 +167,8 @@ class _Tracer:
             return False
         if source.explained:
             return is_unfinished_table(source, self._trace)
+        if _is_by_product(source):
+            return False
         if (cell := source.maker).anchor and not cell.children:
             # A cell with the right weights that could not be checked is no suspect for that.
             checkable = any(site.anchored for site in cell.inputs) or cell.anchor.misplaced
@@ -172,6 +184,14 @@ class _Tracer:
             ):
                 return True
         return source.size in self._bench.search.sizes and source not in unverifiable
+
+
+def _is_by_product(item: Item) -> bool:
+    """Whether its maker returned it beside a right result of another kind, as it would a cache."""
+    assert item.maker
+    returned, start = [site.item for site in item.maker.outputs], item.maker.start
+    ranks = {len(other.shape) for other in returned if other.view and other.born > start}
+    return item in returned and bool(ranks) and len(item.shape) > max(ranks)
 
 
 def _parts(frame: Frame) -> Iterator[Frame]:

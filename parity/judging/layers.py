@@ -18,12 +18,21 @@ Judged = tuple[Measurement | None, Bound]
 
 
 def layer_records(
-    bench: Bench, trace: Trace, free: FreeRun, faults: list[Fault], guilty: Collection[Node]
+    bench: Bench,
+    trace: Trace,
+    free: FreeRun,
+    faults: list[Fault],
+    tolerated: list[Fault],
+    guilty: Collection[Node],
 ) -> dict[Frame, Layer]:
     """In the order in which the calls ended. ``guilty`` cells have wrong weights."""
     blamed: dict[Frame, list[Fault]] = defaultdict(list)
     for fault in faults:
         blamed[fault.culprit].append(fault)
+    admitted: dict[Frame, list[Measurement]] = defaultdict(list)
+    for fault in tolerated:
+        if (found := fault.mismatch.measurement) and not found.non_finite:
+            admitted[fault.culprit].append(found)
     limits = bench.limits
     layers = {}
     for frame in _in_order_of_return(trace.frames[:1]):
@@ -34,6 +43,7 @@ def layer_records(
         own: list[Judged] = [
             (f.mismatch.measurement, limits.own(node)) for f in blamed.get(frame, ())
         ]
+        own += [(found, limits.own(node)) for found in admitted.get(frame, ())]
         own += [(item.own, limits.own(node)) for item in frame.made if item.own]
         if not own:  # it only hands on what its parts made
             own += [(exact(site.error), limits.own(node)) for site in shown[:1] if site.error]

@@ -10,7 +10,7 @@ import numpy as np
 
 from parity.capture.probes import probe_indices
 from parity.pairing.siblings import role_of
-from parity.records import Call, Moments, Value, data
+from parity.records import Call, Moments, Shape, Value, data
 from parity.runs.trace import Frame, Item, Mismatch, Site, Trace
 
 
@@ -152,6 +152,11 @@ def mask_lost(frame: Frame, mismatch: Mismatch) -> Frame | None:
     flags = [item for item in masks if not item.floating]
     if frame.node.builtin and mismatch.padded_samples_only and 0 < len(flags) < len(masks):
         return flags[0].maker  # MindSpore adds flags to a float mask as ones, which hide nothing
+    if frame.node.builtin and mismatch.follows and not _holds(frame, mismatch.follows):
+        # The framework's cells pass on whatever mask they are given.
+        callers = (outer for outer in frame.lineage() if not outer.node.builtin)
+        if caller := next((outer for outer in callers if _holds(outer, mismatch.follows)), None):
+            return caller
     if any(item.mask == "carries" for item in masks):
         return None
     if inverted := [item for item in masks if item.mask == "inverted"]:
@@ -160,6 +165,13 @@ def mask_lost(frame: Frame, mismatch: Mismatch) -> Frame | None:
         return None
     makers = [item.maker for item in masks if item.maker]
     return next(filter(_knows_padding, (frame, *makers, *frame.lineage())), None)
+
+
+def _holds(frame: Frame, masks: tuple[Shape, ...]) -> bool:
+    """Whether it was given one of these padding masks, in some form."""
+    lengths = {shape[-1] for shape in masks}
+    items = (site.item for site in frame.inputs)
+    return any(item.mask == "carries" and item.shape[-1] in lengths for item in items)
 
 
 def _knows_padding(frame: Frame) -> bool:

@@ -87,7 +87,8 @@ def judge(
     if mismatches and not faults and not any(charge.findings for charge in charges.values()):
         charges[root].other += [("shape", message) for message in mismatches.values()]
 
-    layers = layer_records(bench, trace, free, faults, set(charges))
+    tolerated = [fault for fault in found if _tolerated(fault, bench, excused)]
+    layers = layer_records(bench, trace, free, faults, tolerated, set(charges))
     makers = {site.slot: site.item.cell for top in trace.frames[:1] for site in top.outputs}
     outputs = [
         Output(output, error, bench.limits.accumulated(root, makers.get(slot)))

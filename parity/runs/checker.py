@@ -230,8 +230,10 @@ class Checker:
         elif site.key in self._trace.plan.leave and not certain:
             site.left = True
         else:
-            confined = self._padded_samples_only(view.align(seen.array), view.value)
-            self._fail(seen, Mismatch(view, found, certain, is_other_value, confined))
+            aligned = view.align(seen.array)
+            confined = self._padded_samples_only(aligned, view.value)
+            follows = self._masks_followed(aligned, view.value)
+            self._fail(seen, Mismatch(view, found, certain, is_other_value, confined, follows))
 
     def _fail(self, seen: Sighting, mismatch: Mismatch) -> None:
         view = mismatch.expected
@@ -261,6 +263,24 @@ class Checker:
             item.hides_non_finite |= bool((~finite & np.isfinite(wanted)).any())
             wanted = np.where(value.hidden & finite, aligned, wanted)
         return view.restore(wanted)
+
+    def _masks_followed(self, aligned: Array, value: Value) -> tuple[Shape, ...]:
+        """A source's padding shows in a tensor of the target's length only by its samples."""
+        masks = self._bench.padding.masks
+        if not masks or not value.floating:
+            return ()
+        reference = value.load()
+        is_off = np.abs(aligned - reference) > 10 * self._noise * np.abs(reference).max()
+        is_off &= True if value.hidden is None else ~value.hidden
+        return tuple(
+            shape
+            for shape, hidden in masks.items()
+            for axis, length in enumerate(value.shape[:2])
+            if length == len(hidden) and not hidden.any(1).all()
+            if np.array_equal(
+                np.moveaxis(is_off, axis, 0).reshape(length, -1).any(1), hidden.any(1)
+            )
+        )
 
     def _padded_samples_only(self, aligned: Array, value: Value) -> bool:
         """Whether every sample without padding agrees. True where there is no such sample."""

@@ -85,6 +85,8 @@ class Mismatch:
     is_other_value: bool = False
     """The tensor is one that the reference has elsewhere."""
     padded_samples_only: bool = False
+    follows: tuple[Shape, ...] = ()
+    """The padding masks, by shape, whose padded samples are just the ones that are wrong."""
 
 
 @dataclass(eq=False)
