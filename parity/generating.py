@@ -90,7 +90,10 @@ def _as_arrays(inputs: Any) -> Any:
                 f"input_ids has shape {ids} and attention_mask {mask}. Make them equal."
             )
         return arrays
-    given = inputs if isinstance(inputs, tuple) else (inputs,)
+    is_one = not isinstance(inputs, tuple | list) or isinstance(
+        inputs[0] if inputs else 0, int | list
+    )
+    given = (inputs,) if is_one and not isinstance(inputs, tuple) else inputs
     return tuple(array(*member) for member in enumerate(given))
 
 
@@ -169,6 +172,11 @@ def compare_generation(
         seconds,
         found,
     )
+
+
+def require_decoder(reference: Any, inputs: Inputs) -> None:
+    adapter = _adapter_of(reference)
+    read(adapter, Feed.of(_as_arrays(inputs), [adapter]), None)
 
 
 def _declared(decoder: Any) -> Decoder:

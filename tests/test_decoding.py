@@ -13,6 +13,7 @@ from parity.generation.sampling import Options, distribution
 from parity.harness.cases import Case
 from parity_models import t5
 from tests.zoo import caching
+from tests.zoo.quick import cell
 
 QUICK = settings(max_examples=60, deadline=None, derandomize=True, database=None)
 
@@ -99,6 +100,8 @@ def test_an_encoder_decoder_starts_from_its_start_token():
     [
         ({"max_new_token": 3}, "Did you mean 'max_new_tokens'"),
         ({"temperature": 0, "do_sample": True}, "for greedy search leave out do_sample"),
+        ({"eos_token_id": "</s>"}, "whole number"),
+        ({"eos_token_id": 90}, "the model has 90 tokens"),
         ({"top_p": 90}, "from 0 to 1"),
         ({"num_beams": 2, "do_sample": True}, "does not sample"),
     ],
@@ -113,3 +116,40 @@ def test_right_padding_is_refused():
     _, port, inputs = plain()
     with pytest.raises(parity.UsageError, match="Pad on the left"):
         parity.generate(port, {**inputs, "attention_mask": inputs["attention_mask"][:, ::-1]})
+
+
+def test_inputs_of_any_kind_give_the_same_tokens():
+    _, port, inputs = plain()
+    due = parity.generate(port, inputs, max_new_tokens=2).tolist()
+    for convert in (torch.tensor, caching.Tensor, np.ndarray.tolist):
+        given = {name: convert(value) for name, value in inputs.items()}
+        assert parity.generate(port, given, max_new_tokens=2).tolist() == due
+
+
+def test_sequence_first_ids_grow_along_their_own_axis():
+    _, port, inputs = plain()
+    turned = cell(lambda self, ids: self.inner(ids.T)["logits"].swapaxes(0, 1), inner=port)
+    ids = inputs["input_ids"]
+    due = parity.generate(port, ids, max_new_tokens=3)
+    assert parity.generate(turned, ids.T, max_new_tokens=3).tolist() == due.T.tolist()
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (lambda x: {"input_ids": x["input_ids"][0]}, r"\(samples, length\) matrix"),
+        (lambda x: {"input_ids": x["input_ids"][:, :0]}, r"\(samples, length\) matrix"),
+        (lambda x: {"input_ids": x["input_ids"] + 1000}, "raised in layer 'trunk.words'"),
+        (lambda x: {**x, "attention_mask": x["attention_mask"][:, 1:]}, "Make them equal"),
+    ],
+)
+def test_wrong_inputs(change, words):
+    _, port, inputs = plain()
+    with pytest.raises(parity.ParityError, match=words):
+        parity.generate(port, change(inputs))
+
+
+def test_a_model_without_a_head_is_refused():
+    reference, _, inputs = plain()
+    with pytest.raises(parity.UsageError, match="returns hidden states"):
+        parity.generate(reference.transformer, inputs)

@@ -24,6 +24,11 @@ def test_the_readme_s_comparison(capsys):
     assert "<string>:" in culprit
 
 
+def test_the_generation_example(capsys):
+    exec(example("docs/generation.md"), {})
+    assert capsys.readouterr().out.count("[") == 3
+
+
 def test_the_declared_port(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)

@@ -105,12 +105,33 @@ def test_a_port_s_own_generate_is_tested_under_each_option_that_it_takes():
         ("order", "distribution", "temperature"),
         ("penalty_sign", "distribution", "repetition_penalty"),
         ("no_padding", "tokens", "eos_token_id"),
+        ("one_more", "tokens", "the reference has stopped"),
     ],
 )
 def test_faults_in_a_port_s_own_generate(fault, kind, option):
     result = parity.compare_generation(*build(caching.Generating, **{fault: []}))
     assert kinds(result) == {kind}
     assert any(option in problem.message for problem in result.problems)
+
+
+def test_a_loop_that_gets_the_right_tokens_from_wrong_logits():
+    reference, port, inputs = build()
+    head, bias = reference.lm_head.weight.data, reference.transformer.ln_f.bias.data
+    head[7] = bias = bias.mul_(10)  # so that token 7 always wins
+    port.trunk.head.weight.set_data(Tensor(head.numpy()))
+    port.trunk.norm.beta.set_data(Tensor(bias.numpy()))
+
+    def generate(port, input_ids, max_new_tokens):
+        assert len(input_ids) == 1
+        for _ in range(max_new_tokens):
+            best = port(input_ids[:, -2:])["logits"][:, -1:].argmax(-1)
+            input_ids = ops.cat((input_ids, best.astype(input_ids.dtype)), 1)
+        return input_ids
+
+    decoder = parity.Decoder(generate=generate)
+    result = parity.compare_generation(reference, port, inputs, decoder=decoder)
+    assert kinds(result) == {"logits"}
+    assert "In the port's generate, the logits are off" in str(result)
 
 
 @pytest.mark.parametrize("slip", [1.0, 1.01])

@@ -201,3 +201,41 @@ def test_light():
     assert code == 0, printed
     assert "parity" not in printed
     assert not (tmp_path / "reports").exists()
+
+
+DECODERS = """
+import parity
+from tests.zoo import caching
+
+def declared(name, kind, **fields):
+    reference, port, inputs = caching.build(kind, **fields.pop("faults", {}))
+    models = {"reference": lambda: reference, "port": lambda: port}
+    return parity.Port(name, **models, inputs=inputs, weights=None, **fields)
+
+GOOD = declared("good", caching.Uncached)
+BAD = declared("bad", caching.Tuples, faults={"prepended": [1]})
+OFF = declared("off", caching.Unmade, decoder=False)
+"""
+
+
+def test_a_user_s_decoders_get_the_generation_suite(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(CHECKOUT))
+    (tmp_path / "decoders.py").write_text(DECODERS)
+    options = ["--parity-port", "decoders.py", "-k", "generation"]
+    code, printed = run_pytest("--pyargs", "parity", *options, cwd=tmp_path)
+    assert (code, "1 failed, 1 passed" in printed) == (1, True), printed
+    assert "good-generation: no cache was tested" in printed
+
+    assert main(["check", "decoders.py"]) == 1
+    verdicts = {r.name: r.passed for r in parity.load_results("reports/results.json")}
+    assert verdicts == dict.fromkeys(["good", "good-generation", "bad", "off"], True) | {
+        "bad-generation": False
+    }
+
+
+def test_the_mode_option(project, capsys):
+    assert main(["check", "mine.py:good", "--mode=Graph"]) == 0
+    assert "float32, graph;" in capsys.readouterr().out
+    code, printed = run_pytest("parity/", "--mode=fast", cwd=CHECKOUT)
+    assert (code, "'fast' is not a mode" in printed) == (pytest.ExitCode.USAGE_ERROR, True)

@@ -178,7 +178,7 @@ def test_a_result_comes_back_whole_from_strict_json(tmp_path):
     result = parity.compare(module(lambda s, x: x * 1), cell(lambda s, x: ops.sqrt(x)), (X,))
     result.save_json(tmp_path / "nan.json")
     document = json.loads((tmp_path / "nan.json").read_text(), parse_constant=pytest.fail)
-    assert (document["version"], document["passed"]) == (1, False)
+    assert (document["version"], document["passed"]) == (2, False)
     assert parity.load_results(tmp_path / "nan.json")[0].culprits[0].error == np.inf
 
 
@@ -189,12 +189,18 @@ def test_results_of_format_version_1_still_open():
     assert str(result).startswith("FAILED mlp: 1 culprit in 4 layers")
 
 
+def test_results_of_format_version_2_still_open():
+    passed, failed = parity.load_results(Path(__file__).parent / "data" / "results-v2.json")
+    assert (passed.passed, len(passed.generation.searches)) == (True, 2)
+    assert [(culprit.cause, culprit.step) for culprit in failed.culprits] == [("cache", 1)]
+
+
 @pytest.mark.parametrize(
     ("damage", "words"),
     [
         (lambda text: text[:200], "not whole JSON"),
         (lambda text: "[]", "not a file of parity results"),
-        (lambda text: text.replace('"version": 1', '"version": 2'), "version 2.*Upgrade"),
+        (lambda text: text.replace('"version": 2', '"version": 3'), "version 3.*Upgrade"),
         (lambda text: text.replace('"layers"', '"slayer"'), "damaged at results.0.layers"),
     ],
 )

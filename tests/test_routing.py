@@ -200,3 +200,17 @@ def test_a_misspelt_vouch_and_an_existing_output(tmp_path, capsys):
 def test_declared_inputs_that_do_not_fit_a_shrunk_model_raise_no_false_alarm():
     declared = replace(gpt2.PORT, inputs={"input_ids": np.full((1, 200), 40_000)})
     assert not parity.translate_config(transformers.GPT2Config(), declared).errors
+
+
+@pytest.mark.parametrize("name", ["llama", "theirs"])
+def test_a_bundled_port_gives_way_to_an_installed_one(name, tmp_path, monkeypatch):
+    package = tmp_path / "other-1.dist-info"
+    package.mkdir()
+    (package / "METADATA").write_text("Name: other\nVersion: 1\n")
+    (package / "entry_points.txt").write_text(f"[parity.ports]\n{name} = other_{name}:PORT\n")
+    (tmp_path / f"other_{name}.py").write_text(
+        "import dataclasses, parity_models.llama as bundled\n"
+        f"PORT = dataclasses.replace(bundled.PORT, name={name!r}, pretrained='theirs')"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    assert route(transformers.LlamaConfig()).pretrained == "theirs"

@@ -35,11 +35,11 @@ def check_distributions(
     reference: Builtin, port: Builtin, prompt: Prompt, report: Report
 ) -> list[Distribution]:
     """``prompt`` is one row without padding."""
-    oracle = Builtin(reference.stepper)
-    logits = reference.stepper.full(prompt, 1)[:, 0].astype(np.float64)
+    oracle, builtin = Builtin(reference.stepper), Builtin(port.stepper)
+    logits = oracle.logits(prompt).astype(np.float64)
     found = []
     for options in _trials(logits, prompt.tokens):
-        ours = port if port.takes(options) else Builtin(port.stepper)
+        ours = port if port.takes(options) else builtin
         theirs = reference if reference.takes(options) else oracle
         due, ours_exact = theirs.distribution(prompt, options), ours.distribution(prompt, options)
         if due is None:

@@ -31,6 +31,7 @@ class Builtin:
 
     def __init__(self, stepper: Stepper) -> None:
         self.stepper = stepper
+        self._last: tuple[Prompt, Array] | None = None
 
     def takes(self, options: Options) -> bool:
         return not options.foreign
@@ -42,8 +43,13 @@ class Builtin:
 
     def distribution(self, prompt: Prompt, options: Options) -> Array | None:
         """For the first row's next token. None if it can only be sampled from."""
-        first: Array = distribution(self.stepper.full(prompt, 1)[:, 0], prompt.seen, options)[0]
+        first: Array = distribution(self.logits(prompt), prompt.seen, options)[0]
         return first
+
+    def logits(self, prompt: Prompt) -> Array:
+        if not self._last or self._last[0] is not prompt:
+            self._last = prompt, self.stepper.full(prompt, 1)[:, 0]
+        return self._last[1]
 
 
 class Own(Builtin):

@@ -114,7 +114,11 @@ class LogitCheck:
         A loop that mishandles the mask, positions or cache may still hit on the right tokens.
         """
         seen = _Scores(self._port)
-        rows = generator.tokens(prompt, Options(max_new_tokens=steps), seen)
+        try:
+            rows = generator.batch(prompt, Options(max_new_tokens=steps), seen)
+        except ModelError:  # it takes one sample at a time
+            prompt, seen = prompt.rows([0]).unpadded(), _Scores(self._port)
+            rows = generator.batch(prompt, Options(max_new_tokens=steps), seen)
         chosen = [scores[:, 0].argmax(-1).tolist() for scores in seen.found]
         if (
             not self._reference.skips_padding

@@ -43,7 +43,7 @@ def read(model: Adapter, feed: Feed, ids: str | int | None, decodes: bool = Fals
             is_hidden = any(width == size for _, size in shapes)
             has_head = any(width == size for size, _ in shapes) or (says_so and not is_hidden)
             reading = Reading(form, width if has_head else None)
-            is_known = says_so and hasattr(model.model, "can_generate")
+            is_known = says_so and form.names[form.ids].endswith("input_ids")  # batch first
             if len(scores) == 1 and (is_known or _is_causal(stepper, prompt, scores, has_head)):
                 return reading
             unproven += [reading] * (len(scores) == 1)

@@ -12,7 +12,7 @@ from parity.capture.inputs import Inputs
 from parity.comparison import compare, require_models
 from parity.errors import ModelError, ParityError, UsageError, origin, summarise
 from parity.frameworks.devices import Device
-from parity.generating import compare_generation
+from parity.generating import compare_generation, require_decoder
 from parity.generation.names import takes_cache
 from parity.generation.reading import NoDecoderError
 from parity.harness.loading import load_declared
@@ -148,6 +148,12 @@ class Case:
             return built.compare()
 
     def compare_generation(self, settings: Settings) -> Result | None:
+        if not (self.port.decoder or hasattr(self.port.reference, "can_generate")):
+            try:  # before any weights are loaded
+                reference, _, inputs = self.build_unloaded()
+                require_decoder(reference, inputs)
+            except ParityError:  # if the models cannot be built, the other suites say so
+                return None
         with self.built(settings) as built:
             return built.compare_generation()
 

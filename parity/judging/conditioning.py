@@ -32,18 +32,17 @@ def rounding_limits(
     recording: Recording,
     record: Callable[[], Recording],
 ) -> list[Limit]:
-    """Limits for the cells that use such a table, if nothing else has failed."""
+    """Limits for the cells that use such a table, if they have failed by little."""
     users = {}
     for site in trace.failures:
         assert site.failure
         maker = site.failure.expected.value.maker
         if maker and _uses_table(maker.module) and site.item.cell:
             users[site.item.cell.path] = maker.module.index
-    errors = [culprit.error for culprit in result.culprits]
-    errors += [output.measurement.error for output in result.outputs]
-    is_slight = all(error is not None and error < _LARGEST for error in errors)
-    only_users = all(culprit.path in users for culprit in result.culprits)
-    if result.passed or not (is_slight and only_users and any(map(_has_table, recording.calls))):
+    errors = [culprit.error for culprit in result.culprits if culprit.path in users]
+    errors += [] if result.culprits else [output.measurement.error for output in result.outputs]
+    is_slight = any(error is not None and error < _LARGEST for error in errors)
+    if result.passed or not is_slight or not any(map(_has_table, recording.calls)):
         return []
     spreads = _spreads(reference, recording, record)
     rules = []

@@ -13,6 +13,10 @@ from parity.report.storage import to_plain
 from parity.result import Result
 
 
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line("markers", "slow: loads a pretrained checkpoint, or is as slow")
+
+
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     if "case" not in metafunc.fixturenames:
         return
@@ -27,7 +31,9 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
         )
     except ParityError as error:
         raise pytest.Collector.CollectError(str(error)) from None
-    metafunc.parametrize("case", cases, ids=[case.name for case in cases])
+    slow = [pytest.mark.slow]
+    marked = [pytest.param(case, id=case.name, marks=slow * case.pretrained) for case in cases]
+    metafunc.parametrize("case", marked)
 
 
 def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
@@ -55,7 +61,9 @@ def check(request: pytest.FixtureRequest, case: Case) -> Callable[..., None]:
         else:
             if result is None:
                 del request.node.stash[OUTCOME]
-                pytest.skip("The reference is no decoder. If it is one, declare a parity.Decoder.")
+                pytest.skip(
+                    "The reference was not seen to decode. If it does, give a parity.Decoder."
+                )
             outcome["result"] = to_plain(result)
             failure = "" if result.passed else str(result)
         if failure:

@@ -170,7 +170,7 @@ class Generating(Tuples):
     ):
         ids, mask, rng = input_ids.asnumpy(), attention_mask.asnumpy(), np.random.default_rng(seed)
         ended = np.zeros(len(ids), bool)
-        for _ in range(max_new_tokens):
+        for _ in range(max_new_tokens + ("one-more" in self.faults)):
             positions = np.maximum(mask.cumsum(1) - 1, 0)
             scores = self(*map(Tensor, (ids, mask, positions)))["logits"].asnumpy()[:, -1].copy()
             seen = np.take_along_axis(scores, ids, 1)
