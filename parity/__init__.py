@@ -23,8 +23,9 @@ if TYPE_CHECKING:
         UsageError,
         WeightWarning,
     )
-    from parity.generating import compare_generation, generate
+    from parity.generating import generate
     from parity.generation.declaration import Decoder
+    from parity.generation_comparison import compare_generation
     from parity.harness.converting import convert
     from parity.harness.port import Port, Text
     from parity.harness.routing import translate_config
@@ -79,7 +80,8 @@ _HOMES = {
     "configs.shrinking": "shrink",
     "conversion.differences": "WeightDifferences",
     "conversion.writing": "Conversion",
-    "generating": "compare_generation generate",
+    "generating": "generate",
+    "generation_comparison": "compare_generation",
     "generation.declaration": "Decoder",
     "harness.converting": "convert",
     "harness.port": "Port Text",

@@ -1,33 +1,20 @@
-"""`generate` decodes with any model, and `compare_generation` checks a port's decoding."""
+"""`generate`: decode with a model of either framework."""
 
 from __future__ import annotations
 
-import time
-from collections.abc import Callable, Mapping
-from dataclasses import replace
-from functools import partial
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from parity.capture.inputs import Feed, Inputs, tokenized
-from parity.comparison import collector_paused, compare, environment_of, limit_table, require_models
 from parity.errors import UsageError
 from parity.frameworks.adapter import Adapter
 from parity.generation.declaration import Decoder
-from parity.generation.distributions import check_distributions
-from parity.generation.generators import Builtin, Own, generator_of
-from parity.generation.logits import LogitCheck
-from parity.generation.prompts import Form
-from parity.generation.reading import NoDecoderError, read
+from parity.generation.reading import read
 from parity.generation.sampling import Options
-from parity.generation.schedules import Schedule, schedules_for
-from parity.generation.searches import SearchCheck
 from parity.generation.stepping import Stepper
-from parity.judging.limits import Excuses, Limits
-from parity.pairing.explicit import PathMapping
 from parity.records import Array
-from parity.result import Generation, Problem, Result
 
 
 def generate(
@@ -46,7 +33,7 @@ def generate(
         The prompts and their new tokens, laid out as the given ids, and padded after each end.
     """
     start = options.pop("decoder_start_token_id", None)
-    chosen, declared, adapter = Options.of(options), _declared(decoder), _adapter_of(model)
+    chosen, declared, adapter = Options.of(options), Decoder.of(decoder), _adapter_of(model)
     feed = Feed.of(_as_arrays(inputs), [adapter], complete=False)
     reading = read(adapter, feed, declared.ids, decodes=True)
     form, prompt = reading.form, reading.form.prompt
@@ -90,99 +77,14 @@ def _as_arrays(inputs: Any) -> Any:
                 f"input_ids has shape {ids} and attention_mask {mask}. Make them equal."
             )
         return arrays
-    is_one = not isinstance(inputs, tuple | list) or isinstance(
-        inputs[0] if inputs else 0, int | list
-    )
-    given = (inputs,) if is_one and not isinstance(inputs, tuple) else inputs
+    is_ids = isinstance(inputs, list) and all(isinstance(row, int | list) for row in inputs)
+    given = inputs if isinstance(inputs, tuple | list) and not is_ids else (inputs,)
     return tuple(array(*member) for member in enumerate(given))
-
-
-@collector_paused()
-def compare_generation(
-    reference: Any,
-    port: Any,
-    inputs: Inputs,
-    *,
-    decoder: Decoder | None = None,
-    limits: Limits = (),
-    mapping: PathMapping | None = None,
-    excuse: Excuses | None = None,
-    mode: str | None = None,
-    name: str | None = None,
-    progress: Callable[[str], None] = lambda step: None,
-) -> Result:
-    """Compare how a port decodes with how its reference does: logits, cache, tokens and sampling.
-
-    The arguments are those of `compare`. The prompts are made from the inputs' tokens.
-
-    Raises:
-        ParityError: The reference is no decoder, or the models could not be run.
-    """
-    from parity.frameworks import compiling, torch_side
-    from parity.frameworks.mindspore_side import MindSporeAdapter
-
-    started = time.perf_counter()
-    require_models(reference, port)
-    declared, name = _declared(decoder), name or f"{type(port).__name__}-generation"
-    theirs, ours = torch_side.TorchAdapter(reference), MindSporeAdapter(port)
-    feed, table = Feed.of(inputs, (theirs, ours)), limit_table(limits, ours)
-    forward = partial(compare, reference, port, limits=limits, mapping=mapping, excuse=excuse)
-    with compiling.in_mode(mode), torch_side.seeded(0):
-        reading = read(theirs, feed, declared.ids)
-        # Only transformers' caches are known to follow a convention.
-        known = Decoder(cache=None if hasattr(reference, "can_generate") else False)
-        sides = Stepper(theirs, reading.form, known), Stepper(ours, reading.form, declared)
-        if not (reading.vocabulary or sides[1].has_cache):
-            raise NoDecoderError("The port has neither a head nor a cache, so it decodes nothing.")
-        with ours.uncompiled():
-            generators = [generator_of(side, reading.vocabulary or 0) for side in sides]
-            schedules = _schedules(reading.form, declared, sides, generators[1])
-            check = LogitCheck(*sides, ours, schedules, table)
-            report = check.report
-            progress("feeding both sides the same tokens")
-            if (failed := _full_passes(check, sides, forward)) is not None:
-                return replace(failed, name=name, generation=Generation(report.steps, [], []))
-            if sides[1].has_cache:
-                check.cached()
-            else:
-                report.notes.append(
-                    "No parameter of the port is named like a cache, so each step was a full pass. "
-                    "If it has one, declare it as parity.Decoder(step=...)."
-                )
-            found = Generation(report.steps, [], [])
-            if reading.vocabulary and report.passed:
-                progress("searching and sampling")
-                found = _decoded(generators, schedules[0], check)
-        environment = environment_of(theirs, ours)
-        if environment.mode != "pynative" and report.passed:
-            progress("compiling the first steps")
-            with compiling.graphs_forgotten(ours.parts.values()):
-                check.compiled()
-            report.notes.append("The prompt and two steps ran compiled, and the rest uncompiled.")
-    seconds = time.perf_counter() - started
-    return Result(
-        name,
-        environment,
-        report.culprits,
-        [],
-        [],
-        [],
-        report.problems,
-        report.notes,
-        seconds,
-        found,
-    )
 
 
 def require_decoder(reference: Any, inputs: Inputs) -> None:
     adapter = _adapter_of(reference)
     read(adapter, Feed.of(_as_arrays(inputs), [adapter]), None)
-
-
-def _declared(decoder: Any) -> Decoder:
-    if not isinstance(decoder, Decoder | None):
-        raise UsageError(f"decoder must be a parity.Decoder, not {decoder!r:.40}.")
-    return decoder or Decoder()
 
 
 def _adapter_of(model: Any) -> Adapter:
@@ -197,73 +99,3 @@ def _adapter_of(model: Any) -> Adapter:
 
         return TorchAdapter(model)
     raise UsageError(f"generate takes a built MindSpore cell or torch module, not {model!r:.40}.")
-
-
-def _special(reference: Any, name: str) -> int | None:
-    """A token that the reference's configs name."""
-    for holder in ("generation_config", "config"):
-        if (token := getattr(getattr(reference, holder, None), name, None)) is not None:
-            return int(np.ravel(token)[0])
-    return None
-
-
-def _schedules(
-    form: Form, declared: Decoder, sides: tuple[Stepper, Stepper], port: Builtin
-) -> list[Schedule]:
-    start = _special(sides[0].model.model, "decoder_start_token_id")
-    if start is None and form.has_encoder:
-        first = form.prompt.cut(stop=1)
-        start = port.start_token(first) if isinstance(port, Own) else None
-        start = int(first.tokens[0, 0]) if start is None else start
-    pads = form.mask is not None and not form.has_encoder
-    schedules = schedules_for(form, declared.steps, start, declared.one_token, pads)
-    for side in sides:
-        side.capacity = max(schedule.whole.length for schedule in schedules) + 1
-    return schedules
-
-
-def _full_passes(
-    check: LogitCheck, sides: tuple[Stepper, Stepper], forward: Callable[[Feed], Result]
-) -> Result | None:
-    """The comparison of layers on the tokens for which the full passes differ, if they do."""
-    reference, port = sides
-    is_told = [bool(side.key_of("positions") is not None) for side in sides]
-    port.skips_padding = is_told[0]
-    if (wrong := check.full()) and is_told[0] and not is_told[1] and not wrong.visible.all():
-        reference.skips_padding = False
-        if not (wrong := check.full()):
-            check.report.notes.append(
-                "The port takes no position_ids and counts left padding as positions, which the "
-                "reference's generate does not. Give it prompts of one length."
-            )
-    if not wrong:
-        return None
-    theirs, ours = (side.arguments(wrong) for side in sides)
-    result = forward(Feed.of_arguments({key: theirs[key] for key in theirs if key in ours}, []))
-    if result.passed and result.outputs:  # a limit of the head's own holds for the logits
-        check.limit = max((output.limit for output in result.outputs), key=lambda b: b.value)
-        if not check.full():
-            return None
-    step = next(step for step in check.report.steps if not step.passed)
-    padded = "left-padded " * (not wrong.visible.all())
-    message = (
-        f"The logits are off by {step.limit.judged(step.measurement):.1e} even without a cache, at "
-        f"step {step.number} after a {padded}prompt of {step.prompt_length}."
-    )
-    return replace(result, problems=[Problem("logits", message), *result.problems])
-
-
-def _decoded(generators: list[Builtin], schedule: Schedule, check: LogitCheck) -> Generation:
-    (reference, port), report = generators, check.report
-    model, prompt = reference.stepper.model.model, schedule.prompt
-    if not reference.stepper.skips_padding and not (isinstance(port, Own) and port.takes_padding):
-        prompt = prompt.unpadded()
-    ends = _special(model, "eos_token_id"), _special(model, "pad_token_id")
-    searches = SearchCheck(reference, port, prompt, report).run(len(schedule.feeds), *ends)
-    if isinstance(port, Own) and report.passed and check.is_like_full:
-        check.generated(
-            prompt if port.takes_padding else prompt.unpadded(), port, len(schedule.feeds)
-        )
-    sample = schedule.prompt if reference.stepper.form.has_encoder else schedule.whole.unpadded()
-    distributions = check_distributions(reference, port, sample.rows([0]).cut(stop=12), report)
-    return Generation(report.steps, searches, distributions)

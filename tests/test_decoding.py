@@ -139,7 +139,7 @@ def test_sequence_first_ids_grow_along_their_own_axis():
     [
         (lambda x: {"input_ids": x["input_ids"][0]}, r"\(samples, length\) matrix"),
         (lambda x: {"input_ids": x["input_ids"][:, :0]}, r"\(samples, length\) matrix"),
-        (lambda x: {"input_ids": x["input_ids"] + 1000}, "raised in layer 'trunk.words'"),
+        (lambda x: {"input_ids": x["input_ids"] + 1000}, "should be in the range"),
         (lambda x: {**x, "attention_mask": x["attention_mask"][:, 1:]}, "Make them equal"),
     ],
 )

@@ -134,6 +134,25 @@ def test_a_loop_that_gets_the_right_tokens_from_wrong_logits():
     assert "In the port's generate, the logits are off" in str(result)
 
 
+@pytest.mark.parametrize("is_named", [True, False])
+def test_an_end_token_that_generate_has_without_being_told(is_named):
+    reference, port, inputs = build()
+    usual = parity.compare_generation(reference, port, inputs).generation.searches[1]
+    end = reference.generation_config.eos_token_id = usual.port_tokens[0][2]
+
+    def named(port, input_ids, attention_mask, max_new_tokens, num_beams, eos_token_id=end):
+        given = {"input_ids": input_ids, "attention_mask": attention_mask}
+        options = {"num_beams": num_beams, "eos_token_id": eos_token_id}
+        return parity.generate(port, given, max_new_tokens=max_new_tokens, **options)
+
+    def written_in(port, input_ids, attention_mask, max_new_tokens, num_beams):
+        return named(port, input_ids, attention_mask, max_new_tokens, num_beams)
+
+    decoder = parity.Decoder(generate=named if is_named else written_in)
+    result = parity.compare_generation(reference, port, inputs, decoder=decoder)
+    assert result.passed, result
+
+
 @pytest.mark.parametrize("slip", [1.0, 1.01])
 def test_scores_are_compared_exactly(slip):
     def generate(port, input_ids, max_new_tokens, temperature=1.0, output_scores=False):

@@ -36,3 +36,9 @@ class Decoder:
                     f"Decoder's {name} must be a function that takes the port first, not "
                     f"{given!r:.40}."
                 )
+
+    @classmethod
+    def of(cls, given: Any) -> Decoder:
+        if not isinstance(given, Decoder | None):
+            raise UsageError(f"decoder must be a parity.Decoder, not {given!r:.40}.")
+        return given or cls()

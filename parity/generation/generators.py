@@ -71,6 +71,10 @@ class Own(Builtin):
         samples = any(map(self._name, ("do_sample", "greedy", *_SHAPING[:3])))
         return all(map(self._name, wanted)) and (samples or not options.do_sample)
 
+    def default_end(self) -> int | None:
+        parameter = self._parameters.named.get(self._name("eos_token_id") or "")
+        return parameter.default if parameter and type(parameter.default) is int else None
+
     def fills_with_pad(self) -> bool:
         return bool(self._name("pad_token_id"))
 

@@ -25,8 +25,12 @@ class SearchCheck:
 
     def run(self, steps: int, eos: int | None, pad: int | None) -> list[Search]:
         """``eos`` is the model's end token, at which a ``generate`` may stop without being told."""
-        self._usual_end = eos
+        port = self._port
+        own_end = port.default_end() if isinstance(port, Own) else None
+        self._usual_end = eos if own_end is None else own_end
         plain = Options(max_new_tokens=steps, pad_token_id=pad)
+        ending = replace(plain, eos_token_id=self._usual_end)
+        plain = ending if port.takes(ending) else plain
         searches = []
         for beams in (1, _BEAMS):
             options = replace(plain, num_beams=beams)
@@ -60,7 +64,7 @@ class SearchCheck:
     def _compared(self, options: Options) -> list[Search]:
         port, prompt = self._port, self._prompt
         if not port.takes(options):
-            if options.chosen().keys() - {"max_new_tokens", "pad_token_id", "num_beams"}:
+            if _title(options.chosen(), self._usual_end) != "beam search":
                 return []
             port = Builtin(port.stepper)
         reference = self._reference if self._reference.takes(options) else self._oracle
@@ -70,6 +74,12 @@ class SearchCheck:
             prompt = prompt.unpadded()
         theirs, ours = reference.tokens(prompt, options), port.tokens(prompt, options)
         partings = self._partings(prompt, options, theirs, ours)
+        if partings and not options.ends and self._usual_end is not None:
+            # The port's generate may have the end token written into it.
+            ending = replace(options, eos_token_id=self._usual_end)
+            due = (reference if reference.takes(ending) else self._oracle).tokens(prompt, ending)
+            if not self._partings(prompt, ending, due, ours):
+                theirs, partings = due, []
         if partings and not isinstance(port, Own) and reference is not self._oracle:
             # Our decoding is not the port's fault, where the reference's own is another.
             plain = self._oracle.tokens(prompt, options)
@@ -88,8 +98,8 @@ class SearchCheck:
         margins: list[float] = []
         for sample, rows in enumerate(zip(theirs, ours, strict=True)):
             due, found = (self._trimmed(row, options) for row in rows)
-            if not options.ends and self._usual_end in due:
-                due, found = (row[: due.index(self._usual_end) + 1] for row in (due, found))
+            if self._has_unknown_end() and found and found == due[: len(found)]:
+                continue
             pairs = enumerate(zip_longest(due, found))
             for step, (wanted, given) in [(n, pair) for n, pair in pairs if pair[0] != pair[1]][:1]:
                 noise = 2 * self._report.noise * options.repetition_penalty
@@ -101,6 +111,10 @@ class SearchCheck:
                     margin = self._lead(start, options, wanted, given)
                 partings.append(Parting(sample, step, wanted, given, margin, noise))
         return partings
+
+    def _has_unknown_end(self) -> bool:
+        """Neither side says which token ends a sample, so the port may stop when it sees fit."""
+        return self._usual_end is None and not self._port.takes(Options(eos_token_id=0))
 
     def _trimmed(self, row: list[int], options: Options) -> list[int]:
         """Up to the end token. Padding may follow it, and nothing else."""
@@ -119,8 +133,9 @@ class SearchCheck:
         return abs(float(scores[wanted] - scores[given]))
 
 
-def _title(options: dict[str, int | float]) -> str:
-    hidden = ("max_new_tokens", "pad_token_id", "num_beams")
+def _title(options: dict[str, int | float], usual_end: int | None = None) -> str:
+    hidden = ["max_new_tokens", "pad_token_id", "num_beams"]
+    hidden += ["eos_token_id"] * (options.get("eos_token_id") == usual_end)
     settings = ", ".join(f"{name}={value}" for name, value in options.items() if name not in hidden)
     name = "beam search" if "num_beams" in options else "greedy search"
     return f"{name} with {settings}" if settings else name

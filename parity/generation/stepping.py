@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -64,8 +64,12 @@ class Stepper:
         return Session(self, prompt, cached and self.has_cache)
 
     def decoded(self, prompt: Prompt, options: Options) -> Decoded:
-        with suppress(*[ModelError] * (options.num_beams > 1)), self.kept():
-            return decode(self.start(prompt), options)
+        try:
+            with self.kept():
+                return decode(self.start(prompt), options)
+        except ModelError:
+            if options.num_beams == 1:
+                raise
         with self.kept():  # its cache has no room for the beams
             return decode(self.start(prompt, cached=False), options)
 

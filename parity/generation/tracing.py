@@ -1,16 +1,11 @@
-"""Trace a fault that shows only with the cache to the cell whose code is wrong.
-
-The port's full pass is known to be right. Each tensor of the cached step must be the newest part of
-the same tensor of that pass, and what a cell is given as its cache must be what it last returned.
-"""
+"""Trace a fault that shows only with the cache to the cell whose code is wrong."""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from difflib import SequenceMatcher
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -20,12 +15,13 @@ from parity.capture.masks import is_mask
 from parity.errors import ModelError
 from parity.frameworks.adapter import Arguments
 from parity.frameworks.listening import Gate, Listening
+from parity.generation.expectations import Expectations
 from parity.generation.names import Parameters
 from parity.generation.schedules import Schedule
 from parity.generation.stepping import Runner, Stepper
 from parity.judging.culprits import Finding, finding_of
 from parity.judging.limits import LimitTable
-from parity.records import Array, Node, Shape
+from parity.records import Array, Node
 from parity.runs.tape import Difference, Follower, Take, against, gates_of, play, record_tape
 
 if TYPE_CHECKING:
@@ -51,6 +47,8 @@ class Tracer:
         self._port, self._stepper, self._history, self._limits = port, stepper, history, limits
         self._whole = history[-1].whole
         self._start = [0, *history[-1].ends][-2]
+        self._expected = Expectations(self._whole, self._start)
+        self._hidden = self._expected.hidden
         self._twins: dict[Take, Take] = {}
         self._harmless: set[_Place] = set()
 
@@ -81,13 +79,9 @@ class Tracer:
         return [(d.supplier.node, finding_of(d, "cache", advice)) for d in sudden[:1]]
 
     def _prepare(self, step: Take, earlier: Take | None) -> None:
-        """Put in the step's tape the tensors that it should have had."""
         with self._stepper.kept():
             (full,) = tapes(self._port, self._stepper.start(self._whole, cached=False).scores)
-        before = dict(_aligned(step, earlier)) if earlier else {}
-        self._script, self._twins = step, dict(_aligned(step, full))
-        for take in step.walk():
-            take.arrays = self._due(take, self._twins.get(take), before.get(take))
+        self._script, self._twins = step, self._expected.impose(step, full, earlier)
 
     def compiled(self, advice: str) -> list[tuple[Node, Finding]]:
         """Here the uncompiled step is the one that is known to be right."""
@@ -107,62 +101,11 @@ class Tracer:
             (d.supplier.node, finding_of(d, "compilation", advice)) for d in follower.differences
         ]
 
-    def _hidden(self, shape: Shape, floating: bool) -> Array | None:
-        """Along every axis that may be the sequence's."""
-        padding, found = ~self._whole.visible, None
-        for axis in range(1, len(shape) - floating) if shape[:1] == padding.shape[:1] else ():
-            if shape[axis] == padding.shape[1]:
-                spread = np.expand_dims(padding, [a for a in range(1, len(shape)) if a != axis])
-                found = spread if found is None else found | spread
-        return found
-
     def _replay(self, run: Runner, last: int = 1) -> None:
         with self._stepper.kept():
             for schedule in self._history:
                 runs = [run] * last if schedule is self._history[-1] else []
                 list(schedule.cached(self._stepper, runs))
-
-    def _due(self, take: Take, full: Take | None, before: Take | None) -> dict[Gate, Array]:
-        returned = [a for gate, a in before.arrays.items() if gate[0] == "output"] if before else []
-        due = {}
-        caches: dict[Shape, list[Gate]] = defaultdict(list)
-        for gate, array in take.arrays.items():
-            if gate[0] == "input" and gate[1] in take.changed:
-                continue
-            is_state = (
-                gate[0] == "input"
-                and len(gate) > 2
-                and any(np.array_equal(array, a) for a in returned)
-            )
-            if full and gate in full.arrays and not is_state:
-                if (part := self._newest(full.arrays[gate], array.shape)) is not None:
-                    due[gate] = part
-            elif gate[0] == "input" and take.parent is not self._script and array.ndim > 1:
-                caches[array.shape].append(gate)
-        for shape, gates in caches.items():
-            alike = [array for array in returned if array.shape == shape]
-            given = [a for a in alike if any(np.array_equal(a, take.arrays[g]) for g in gates)]
-            # Keys and values come back in their order, and after the cell's main result.
-            pool = given if len(given) >= len(gates) else alike
-            due.update(zip(gates[::-1], pool[::-1], strict=False))
-        return due
-
-    def _newest(self, full: Array, shape: tuple[int, ...]) -> Array | None:
-        """The part of a full pass's tensor that a step computes, if its shape tells which."""
-        rows, total = self._whole.tokens.shape
-        new = total - self._start
-        if full.ndim == 2 and (len(full), shape[:1]) == (rows * total, (rows * new,)):
-            full = full.reshape(rows, total, -1)[:, -new:].reshape(rows * new, -1)
-        if full.ndim != len(shape):
-            return None
-        for axis, (theirs, ours) in enumerate(zip(full.shape, shape, strict=True)):
-            if (theirs, ours) == (total, new):
-                full = full.take(range(self._start, total), axis)
-            elif theirs not in (1, ours) and (axis, theirs, ours) != (0, rows, 1):
-                return None
-        if full.shape[:1] > shape[:1] and (full == full[0]).all():
-            full = full[:1]  # otherwise the step has one row for samples that need their own
-        return np.ascontiguousarray(np.broadcast_to(full, np.broadcast_shapes(full.shape, shape)))
 
     def _follow(
         self, spared: Collection[_Place] = (), amendments: _Amendments | None = None
@@ -192,9 +135,7 @@ class Tracer:
             }
             with suppress(ModelError):
                 others = self._follow(spared=handed_on)
-                is_news = {(d.take, d.gate) for d in others} - {
-                    (d.take, d.gate) for d in differences
-                }
+                is_news = _places(others) - _places(differences)
                 if not (is_news or any(map(self._is_scores, handed_on))):
                     differences, self._harmless = others, self._harmless | handed_on
         return list(_grouped(differences).values())
@@ -210,10 +151,10 @@ class Tracer:
         for key in self._suspect_arguments(group[0].supplier):
             amendments = {d.supplier: {key: self._right_argument(d.supplier, key)} for d in group}
             try:
-                left = {(d.take, d.gate) for d in self._follow(amendments=amendments)}
+                left = _places(self._follow(amendments=amendments))
             except ModelError:
                 continue
-            if not any((d.take, d.gate) in left for d in group):
+            if left.isdisjoint(_places(group)):
                 return [self._let_down(difference, key, advice) for difference in group]
         return [(d.supplier.node, finding_of(d, "cache", advice)) for d in group]
 
@@ -261,6 +202,10 @@ class Tracer:
         return Parameters(self._port.parts[take.node].construct)
 
 
+def _places(differences: list[Difference]) -> set[_Place]:
+    return {(difference.take, difference.gate) for difference in differences}
+
+
 def _grouped(differences: list[Difference]) -> dict[tuple[str, Gate], list[Difference]]:
     """The same tensor of every block is tried together."""
     groups = defaultdict(list)
@@ -280,16 +225,6 @@ def tapes(port: MindSporeAdapter, make: Callable[[Runner], Any]) -> list[Take]:
 
     make(taping)
     return taped
-
-
-def _aligned(ours: Take, theirs: Take) -> Iterator[tuple[Take, Take]]:
-    """The same calls of two passes. They are matched from the end: a step may skip the encoder."""
-    yield ours, theirs
-    first, second = ours.children[::-1], theirs.children[::-1]
-    matcher = SequenceMatcher(None, [t.node for t in first], [t.node for t in second], False)
-    for a, b, size in matcher.get_matching_blocks():
-        for pair in zip(first[a : a + size], second[b : b + size], strict=True):
-            yield from _aligned(*pair)
 
 
 class _Sparing(Follower):

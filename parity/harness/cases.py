@@ -12,9 +12,10 @@ from parity.capture.inputs import Inputs
 from parity.comparison import compare, require_models
 from parity.errors import ModelError, ParityError, UsageError, origin, summarise
 from parity.frameworks.devices import Device
-from parity.generating import compare_generation, require_decoder
+from parity.generating import require_decoder
 from parity.generation.names import takes_cache
 from parity.generation.reading import NoDecoderError
+from parity.generation_comparison import compare_generation
 from parity.harness.loading import load_declared
 from parity.harness.port import Port, Text
 from parity.harness.references import Reference, port_config_of

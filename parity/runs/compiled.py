@@ -7,7 +7,6 @@ tensors inside the graph, and hold the graph to the uncompiled port to find wher
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeVar
@@ -17,7 +16,7 @@ import numpy as np
 from parity.capture.masks import is_mask
 from parity.errors import ModelError
 from parity.frameworks.adapter import invoke
-from parity.frameworks.listening import TAPS, Gate, Listener
+from parity.frameworks.listening import TAPS, Gate, Listener, Tap
 from parity.judging.measure import holds_masked_scores, measure
 from parity.records import Array, Node
 from parity.result import Measurement
@@ -109,8 +108,11 @@ class _Inspection:
         for self._tap in TAPS:
             self._run.is_overheard = self._tap == "overhearing"
             gates = gates_of(self._tape, not self._run.is_overheard)
-            with suppress(*[ModelError] * (self._tap != TAPS[-1])):
+            try:
                 return self._with_taps(gates, True, self._inside)
+            except ModelError:
+                if self._run.is_overheard:
+                    raise
 
     def _inside(self, go: _Run) -> None:
         run, top = self._run, self._trace.frames[0]
@@ -167,7 +169,9 @@ class _Inspection:
         from parity.frameworks.taps import tapping
 
         self._reset()
-        with tapping(self._bench.port, gates, anew, self._tap) as run:
+        # Only a new graph can be made to refuse what the operator does not bear.
+        tap: Tap = "interpreter" if self._tap == "operator" and not anew else self._tap
+        with tapping(self._bench.port, gates, anew, tap) as run:
             return work(lambda listener: run(self._call(), listener))
 
     def _call(self) -> Callable[[], Any]:
