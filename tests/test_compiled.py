@@ -259,6 +259,24 @@ def test_a_graph_with_interpreted_statements(fault, paths):
     assert not result.notes
 
 
+class Storing(nn.Cell):
+    def __init__(self, reference):
+        super().__init__()
+        self.first, self.second = dense(reference[0]), dense(reference[1])
+        self.store = ms.Parameter(ops.zeros(X.shape), name="store", requires_grad=False)
+
+    def construct(self, x):
+        ops.assign(self.store, self.first(x))
+        return self.second(self.store[:, :7])
+
+
+def test_a_right_graph_that_no_tap_leaves_alone():
+    reference = tnn.Sequential(tnn.Linear(16, 16), tnn.Linear(16, 16))
+    result = parity.compare(reference, Storing(reference), (X,), mode="graph")
+    assert result.passed, result
+    assert "only the final outputs compiled" in str(result)
+
+
 class Uncompilable(Centre):
     def construct(self, x, gain):
         return (x - x.mean(-1, True)).reshape(3, 7, 8 + int(128 * x.shape[2] ** -1))

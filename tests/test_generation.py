@@ -153,6 +153,41 @@ def test_an_end_token_that_generate_has_without_being_told(is_named):
     assert result.passed, result
 
 
+def test_an_option_that_generate_refuses_is_left_to_parity():
+    def generate(port, input_ids, **options):
+        if options.get("num_beams", 1) > 1 or options.get("do_sample"):
+            raise NotImplementedError
+        return parity.generate(port, (input_ids,), max_new_tokens=options.pop("max_new_tokens"))
+
+    result = parity.compare_generation(*build(), decoder=parity.Decoder(generate=generate))
+    assert "The port's generate refuses beam search." in result.notes
+    assert result.generation.searches[-1].decoder == "parity"
+    assert kinds(result) == {"tokens"}  # it ignores the other options, which it does not refuse
+
+
+def test_a_recurrent_state_that_is_dropped_blames_the_caller():
+    def forward(self, ids):
+        return self.head(self.rnn(self.words(ids))[0])
+
+    class Port(nn.Cell):
+        def __init__(self):
+            super().__init__()
+            self.words, self.head = nn.Embedding(30, 8), nn.Dense(8, 30)
+            self.rnn, self.drops = nn.GRU(8, 8, batch_first=True), False
+
+        def construct(self, ids, hidden=None):
+            x, hidden = self.rnn(self.words(ids), None if self.drops else hidden)
+            return self.head(x), hidden
+
+    parts = {"words": torch.nn.Embedding(30, 8), "head": torch.nn.Linear(8, 30)}
+    reference = module(forward, **parts, rnn=torch.nn.GRU(8, 8, batch_first=True))
+    models = reference, Port(), (np.random.default_rng(0).integers(0, 30, (2, 12)),)
+    parity.load_weights(*models)
+    assert parity.compare_generation(*models).passed
+    models[1].drops = True
+    assert culprits(parity.compare_generation(*models)) == [""]
+
+
 @pytest.mark.parametrize("slip", [1.0, 1.01])
 def test_scores_are_compared_exactly(slip):
     def generate(port, input_ids, max_new_tokens, temperature=1.0, output_scores=False):

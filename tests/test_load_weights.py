@@ -381,3 +381,20 @@ def test_the_pretrained_checkpoint_of_a_language_model_into_a_bare_port():
     inputs = decoder.tokens("left")
     assert len(parity.load_weights(reference, port, inputs).rules) == 20
     parity.assert_parity(reference.transformer, port, inputs)
+
+
+def test_a_cache_of_a_weight_s_size_does_not_take_it():
+    class Caching(nn.Cell):
+        def __init__(self):
+            super().__init__()
+            self.key, self.up = nn.Dense(8, 8), nn.Dense(8, 24)
+            self.keys = ms.Parameter(ops.zeros((2, 12, 8)), requires_grad=False)
+
+        def construct(self, x):
+            self.keys[:, :5] = self.key(x)
+            return self.up(self.keys[:, :5])
+
+    reference = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Linear(8, 24))
+    models = reference, Caching(), (torch.randn(2, 5, 8),)
+    parity.load_weights(*models)
+    assert parity.compare(*models).passed

@@ -40,6 +40,9 @@ def check_distributions(
     found = []
     for options in _trials(logits, prompt.tokens):
         ours = port if port.takes(options) else builtin
+        if ours.refuses(prompt, options):
+            ours = builtin
+            report.notes.append(f"The port's generate refuses to sample with {_named(options)}.")
         theirs = reference if reference.takes(options) else oracle
         due, ours_exact = theirs.distribution(prompt, options), ours.distribution(prompt, options)
         if due is None:

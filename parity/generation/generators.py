@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from typing import Any, Literal
 
@@ -22,6 +22,8 @@ from parity.records import Array
 
 _COLD = 1e-6
 """A temperature at which sampling is greedy."""
+_ALWAYS = {"max_new_tokens", "pad_token_id", "seed"}
+"""Options that a ``generate`` need not take."""
 _SHAPING = ("temperature", "top_k", "top_p", "repetition_penalty")
 
 
@@ -35,6 +37,9 @@ class Builtin:
 
     def takes(self, options: Options) -> bool:
         return not options.foreign
+
+    def refuses(self, prompt: Prompt, options: Options) -> bool:
+        return False
 
     def tokens(
         self, prompt: Prompt, options: Options, observer: Observer | None = None
@@ -67,9 +72,23 @@ class Own(Builtin):
         self.takes_padding = bool(mask and (parameters.is_open or self._name_for(mask)))
 
     def takes(self, options: Options) -> bool:
-        wanted = {*options.chosen()} - {"max_new_tokens", "pad_token_id", "seed"}
+        wanted = {*options.chosen()} - _ALWAYS
         samples = any(map(self._name, ("do_sample", "greedy", *_SHAPING[:3])))
         return all(map(self._name, wanted)) and (samples or not options.do_sample)
+
+    def refuses(self, prompt: Prompt, options: Options) -> bool:
+        """Whether it says that it lacks an option, which it may do of any that it does not name."""
+        try:
+            self.batch(prompt.rows([0]).unpadded(), replace(options, max_new_tokens=1), None)
+        except ModelError as error:
+            unnamed = any(
+                not self._parameters[name] for name in options.chosen() if name not in _ALWAYS
+            )
+            is_refusal = unnamed and isinstance(
+                error.__cause__, ValueError | TypeError | AssertionError
+            )
+            return is_refusal or isinstance(error.__cause__, NotImplementedError)
+        return False
 
     def default_end(self) -> int | None:
         parameter = self._parameters.named.get(self._name("eos_token_id") or "")
@@ -153,7 +172,11 @@ class Own(Builtin):
             values["decoder_start_token_id"] = int(prompt.tokens[0, 0])
         has_switch = self._name("do_sample") or self._name("greedy")
         if not options.do_sample and options.num_beams == 1 and not has_switch:
-            values.update({"top_k": 1} if self._name("top_k") else {"temperature": _COLD})
+            temperature = self._parameters.named.get(self._name("temperature") or "")
+            if temperature and temperature.default == 0:
+                values["temperature"] = 0.0
+            else:
+                values.update({"top_k": 1} if self._name("top_k") else {"temperature": _COLD})
         if not options.do_sample and (has_switch or options.num_beams > 1):
             values.update(dict.fromkeys(_SHAPING[:3]))
         if values["top_k"] == 0 and (

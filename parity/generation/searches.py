@@ -35,7 +35,7 @@ class SearchCheck:
         for beams in (1, _BEAMS):
             options = replace(plain, num_beams=beams)
             searches += self._compared(options)
-            if isinstance(self._port, Own) and searches and searches[-1].passed:
+            if searches[-1].decoder == "port" and searches[-1].passed:
                 for further in self._further(options, searches[-1].reference_tokens[0]):
                     searches += self._compared(further)
         for search in searches:
@@ -63,8 +63,13 @@ class SearchCheck:
 
     def _compared(self, options: Options) -> list[Search]:
         port, prompt = self._port, self._prompt
-        if not port.takes(options):
-            if _title(options.chosen(), self._usual_end) != "beam search":
+        title = _title(options.chosen(), self._usual_end)
+        is_refused = (
+            port.takes(options) and title != "greedy search" and port.refuses(prompt, options)
+        )
+        self._report.notes += [f"The port's generate refuses {title}."] * is_refused
+        if is_refused or not port.takes(options):
+            if title != "beam search":
                 return []
             port = Builtin(port.stepper)
         reference = self._reference if self._reference.takes(options) else self._oracle

@@ -156,7 +156,7 @@ class Tracer:
                 continue
             if left.isdisjoint(_places(group)):
                 return [self._let_down(difference, key, advice) for difference in group]
-        return [(d.supplier.node, finding_of(d, "cache", advice)) for d in group]
+        return [_of_user(difference, advice) for difference in group]
 
     def _suspect_arguments(self, take: Take) -> list[Any]:
         if take.parent in (self._script, None):
@@ -200,6 +200,15 @@ class Tracer:
 
     def _parameters(self, take: Take) -> Parameters:
         return Parameters(self._port.parts[take.node].construct)
+
+
+def _of_user(difference: Difference, advice: str) -> tuple[Node, Finding]:
+    """The framework's cells are right in a step as in a full pass, given the right state."""
+    take, found = difference.supplier, finding_of(difference, "cache", advice)
+    while take.node.builtin and take.parent and take.parent.parent:
+        sentence = f"It gives {take.node.path} another state than that last returned.\n{advice}"
+        take, found = take.parent, replace(found, sentence=sentence, place=take.called_at)
+    return take.node, found
 
 
 def _places(differences: list[Difference]) -> set[_Place]:

@@ -9,11 +9,12 @@ from parity.judging.limits import LimitTable
 from parity.judging.source import locate
 from parity.records import Node
 from parity.result import Problem
-from parity.runs.compiled import CompiledRun
+from parity.runs.compiled import CompiledRun, DisturbedError
 from parity.runs.trace import Trace
 from parity.wording import some
 
 CAUSE = "compilation"
+_COARSEST = 5e-3
 _SEMANTICS = (
     "That happens only when it is compiled. Look for what a graph does not repeat: Python side "
     "effects, updates in place, and values that are fixed at compile time."
@@ -47,12 +48,16 @@ def compiled_findings(
     compiled: CompiledRun, trace: Trace, limits: LimitTable, healed: set[Node]
 ) -> Iterator[tuple[Node, Finding]]:
     mended = {part for node in healed for part in node.walk()}
+    # Where the port rounds coarsely in both modes, as in float16, the two round differently too.
+    errors = (site.error.error for site in trace.failures if site.error)
+    rounding = 4 * max((error for error in errors if error < _COARSEST), default=0.0)
     for differences, advice in (
         (compiled.differences, _SEMANTICS),
         (compiled.only_untapped, _UNTAPPED),
     ):
         for difference in differences:
-            if difference.supplier.node not in mended:
+            is_rounding = difference.measurement and difference.measurement.error <= rounding
+            if difference.supplier.node not in mended and not is_rounding:
                 yield difference.supplier.node, finding_of(difference, CAUSE, advice)
     if compiled.differences or trace.failures:
         return
@@ -75,7 +80,7 @@ def compiled_remarks(
     uncompiled = "The layers were compared uncompiled, and only the final outputs compiled."
     if compiled.obstacle:
         message = f"The graph cannot be run with its layers tapped. {compiled.obstacle}"
-        if not excused:
+        if not (excused or isinstance(compiled.obstacle, DisturbedError)):
             advice = "To compare without that, pass Excuses(empty_capture=True)."
             return [Problem("empty", f"{message}\n{advice}")], []
         notes.append(f"{message} {uncompiled}")

@@ -52,6 +52,8 @@ def finding_of(difference: Difference, cause: str, advice: str) -> Finding:
 
 def how_far(found: Measurement, oracle: str = "reference's") -> str:
     at = list(found.max_abs_at)
+    if math.isinf(found.max_abs) and not found.non_finite:
+        return f"masks other scores than the {oracle} values do, such as {at}."
     if found.non_finite:
         return (
             f"differs from the {oracle} values in {found.non_finite} NaN or infinite elements, the "

@@ -211,6 +211,8 @@ def _type_cost(entry: Entry, bundle: Bundle, clues: Clues) -> float:
     use, role = bundle.pieces[0].use, role_of(entry)
     ways = fits(bundle.shape, entry.shape)
     cost = 1.5 * use.follows + 1.5 * all(way.reshaped for way in ways)
+    if not (entry.trainable or clues.is_standard) and all(way.reshaped for way in ways):
+        cost += 6  # a cache may have a weight's size by chance, and any values would do in it
     cost += 0.2 * (len(bundle.pieces) > 1) + 2 * (not bundle.is_local)
     cost += 3 * (is_matrix(entry) != (use.role == "matrix" or is_wide(use.entry)))
     if clues.is_standard and use.oriented and all(way.order != "kept" for way in ways):

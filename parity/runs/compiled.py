@@ -29,6 +29,10 @@ _T = TypeVar("_T")
 _Run = Callable[[Listener], Any]
 
 
+class DisturbedError(ModelError):
+    """The taps change what the graph computes, as where they move an update of a parameter."""
+
+
 @dataclass
 class CompiledRun:
     final: FreeRun
@@ -125,7 +129,7 @@ class _Inspection:
             raise ModelError("It ran, and no tap was heard.")
         is_wrong = self._drifts(run.final)
         if self._drifts(free) != is_wrong and not (is_wrong and self._tap == "interpreter"):
-            raise ModelError("With taps it gives another result.")
+            raise DisturbedError("With taps it gives another result.")
         for site, found in list(measurements.items()) if self._trace.failures else ():
             if found.different_behaviour and not site.failure and not self._drifts(run.final):
                 site.item.view = None  # a cell that is wrong only uncompiled was paired wrongly
