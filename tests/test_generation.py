@@ -66,6 +66,10 @@ def test_a_cache_fault_is_traced_to_its_step_and_cell(faults, paths, step, words
     assert words in str(result)
 
 
+def test_hidden_states_in_the_result_are_not_taken_for_the_cache():
+    assert parity.compare_generation(*build(caching.WithStates)).passed
+
+
 def test_what_one_sequence_leaves_behind_fails_the_next():
     result = parity.compare_generation(*build(caching.Inside, not_reset=[]))
     assert "something is left of the one before" in str(result)

@@ -233,7 +233,7 @@ class Session:
             result, self._cache = result
         scores, members = scores_in(result, model), dict(trees.branches(result) or ())
         if self._is_cached and self._needs_cache:
-            cache = _cache_in(members, scores)
+            cache = _cache_in(members, scores, self._cache, model.tensor_type)
             self._cache = self._cache if cache is None else cache
         encoded = members.get("encoder_last_hidden_state")
         if (
@@ -262,11 +262,16 @@ class Session:
         )
 
 
-def _cache_in(members: dict[Any, Any], scores: Any) -> Any:
+def _cache_in(members: dict[Any, Any], scores: Any, given: Any, tensor_type: type) -> Any:
     """The member of that name, or else the first container, or else the last other tensor."""
     for key, member in members.items():
         if means(key, "cache") or key == "presents":
             return member
     others = [m for m in members.values() if m is not scores and not isinstance(m, _PLAIN)]
+    containers = [member for member in others if not hasattr(member, "shape")]
     tensors = [member for member in others if len(getattr(member, "shape", ())) > 1]
-    return next((m for m in others if not hasattr(m, "shape")), tensors[-1] if tensors else None)
+    if given is None:  # a tensor with a row for each of the prompt's tokens is the hidden states
+        tensors = [t for t in tensors if scores is None or t.shape[:-1] != scores.shape[:-1]]
+    elif not isinstance(given, tensor_type):
+        tensors = []
+    return containers[0] if containers else tensors[-1] if tensors else None

@@ -97,6 +97,14 @@ class InPlace(Tuples):
         return logits
 
 
+class WithStates(InPlace):
+    """Its second result is no cache."""
+
+    def construct(self, input_ids, attention_mask=None, position_ids=None, kv_cache=None):
+        logits = super().construct(input_ids, attention_mask, position_ids, kv_cache)
+        return logits, logits[..., :WIDTH]
+
+
 class Shelf:
     pasts = None
 
