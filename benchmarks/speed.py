@@ -4,8 +4,8 @@ from common import Pair, alternate, seconds
 from mindspore import nn
 
 CASES = [
-    ("bert", 4, 128, True, 9),
-    ("gpt2", 4, 128, True, 5),
+    ("bert", 4, 128, True, 5),
+    ("gpt2", 4, 128, True, 3),
     ("bert", 1, 384, True, 3),
     ("bert", 1, 24, True, 9),
     ("bert", 3, 19, False, 41),

@@ -46,7 +46,11 @@ def block(config: Any) -> Block:
     width = config.hidden_size
     return Block(
         SelfAttention(
-            width, config.num_attention_heads, config.attention_probs_dropout_prob, fused=True
+            width,
+            config.num_attention_heads,
+            config.attention_probs_dropout_prob,
+            fused=True,
+            caches=False,
         ),
         FeedForward(width, config.intermediate_size, config.hidden_act),
         lambda: nn.LayerNorm((width,), epsilon=config.layer_norm_eps),

@@ -49,8 +49,10 @@ class Attention(nn.Cell):
         head_width: int | None = None,
         qkv_bias: bool = True,
         output_bias: bool = True,
+        caches: bool = True,
     ) -> None:
         super().__init__()
+        self.caches = caches
         self.heads = heads
         self.fused = fused
         self.head_width = head_width or width // heads
@@ -88,7 +90,10 @@ class Attention(nn.Cell):
 
 
 class SelfAttention(Attention):
-    """It also returns the keys and values so far, which are the next step's ``past``."""
+    """It also returns the keys and values so far, which are the next step's ``past``.
+
+    An encoder has no next step, and gives None there with ``caches=False``.
+    """
 
     def construct(
         self,
@@ -96,7 +101,7 @@ class SelfAttention(Attention):
         bias: Tensor | None = None,
         rotation: Pair | None = None,
         past: Pair | None = None,
-    ) -> tuple[Tensor, Pair]:
+    ) -> tuple[Tensor, Pair | None]:
         if self.fused:
             query, key, value = ops.split(self.qkv(x), self.widths, axis=-1)
         else:
@@ -106,7 +111,7 @@ class SelfAttention(Attention):
             query, key = rotate(query, rotation), rotate(key, rotation)
         if past is not None:
             key, value = ops.cat((past[0], key), 2), ops.cat((past[1], value), 2)
-        return self.attend(query, key, value, bias), (key, value)
+        return self.attend(query, key, value, bias), (key, value) if self.caches else None
 
 
 class CrossAttention(Attention):
