@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
@@ -17,20 +17,17 @@ import parity
 from parity.capture.inputs import Feed, Inputs
 from parity.capture.masks import Padding
 from parity.capture.recorder import record
-from parity.errors import ModelError, UsageError
+from parity.diagnosis.registry import Diagnoser, with_installed
+from parity.errors import UsageError
+from parity.examination import Examination
 from parity.frameworks.attributes import snapshot
 from parity.frameworks.devices import Device
-from parity.judging.conditioning import rounding_limits
 from parity.judging.limits import Excuses, Limits, LimitTable, load_limits, select
-from parity.judging.verdict import Excused, judge
+from parity.judging.verdict import Excused
 from parity.pairing.explicit import PathMapping, resolve
 from parity.pairing.fingerprints import Links
 from parity.result import Environment, Result
 from parity.runs.bench import Bench
-from parity.runs.compiled import run_compiled
-from parity.runs.free import FreeRun, run_free
-from parity.runs.trace import Plan
-from parity.runs.trials import isolate
 
 if TYPE_CHECKING:
     from parity.frameworks.mindspore_side import MindSporeAdapter
@@ -59,6 +56,7 @@ def compare(
     mapping: PathMapping | None = None,
     excuse: Excuses | None = None,
     mode: str | None = None,
+    diagnosers: Sequence[Diagnoser] = (),
     name: str | None = None,
     progress: Callable[[str], None] = lambda step: None,
 ) -> Result:
@@ -72,6 +70,7 @@ def compare(
         mapping: Port paths to reference paths, for pairs that must not be found automatically.
         excuse: What may be missing without failing the comparison.
         mode: ``"graph"`` or ``"pynative"``. By default, the one that MindSpore is in.
+        diagnosers: Your own known mistakes, tried before parity's.
         name: What the result calls the port. By default, the name of its class.
         progress: Told of each step as it begins.
 
@@ -86,7 +85,7 @@ def compare(
     require_models(reference, port)
     theirs, ours = TorchAdapter(reference), MindSporeAdapter(port)
     feed = Feed.of(inputs, (theirs, ours))
-    limits = load_limits(limits)
+    causes = with_installed(diagnosers)
     table = limit_table(limits, ours)
     excused = _resolve_excuses(excuse or Excuses(), theirs, ours)
     channels = {length for weight in theirs.tensors for length in weight.shape}
@@ -98,45 +97,12 @@ def compare(
         bench = Bench(ours, feed, padding, table, Links(ours.tensors, theirs.tensors))
         bench.load(record(theirs, feed, padding))
         undo.callback(bench.unload)
-        plan = Plan(pins=resolve(mapping or {}, ours.root, theirs.root, bench.anchors.calls_of))
-        lacking = {
-            node
-            for node in (*theirs.parts, *ours.parts)
-            if any(weight.name in excused.weights for weight in node.weights)
-        }
-        progress("running the port isolated")
-        trace = isolate(bench, plan, lacking, partial(record, theirs, feed, padding))
-        if trace.error:
-            raise _raised_in(trace.error, run_free(bench, trace))
-        environment, compiled = environment_of(theirs, ours), None
-        if environment.mode != "pynative":
-            progress("compiling the port")
-            compiled = run_compiled(bench, trace, reset)
-        progress("running the port freely")
-        free = (compiled and compiled.free) or run_free(bench, trace)
-        name = name or type(port).__name__
-        verdict = partial(judge, name, environment, bench, trace, free, compiled, excused)
-        result = verdict()
+        pins = resolve(mapping or {}, ours.root, theirs.root, bench.anchors.calls_of)
         again = partial(record, theirs, feed, padding)
-        if rules := rounding_limits(result, trace, theirs, bench.recording, again):
-            bench.limits = limit_table([*rules, *limits], ours)  # the user's go last
-            result = verdict()
-    error = free.error or (compiled and compiled.final.error)
-    if error and not any(culprit.cause == "shape" for culprit in result.culprits):
-        raise error
+        environment = partial(environment_of, theirs, ours)
+        examination = Examination(bench, theirs, again, excused, causes, progress)
+        result = examination.run(name or type(port).__name__, pins, environment, reset)
     return replace(result, seconds=time.perf_counter() - started)
-
-
-def _raised_in(isolated: ModelError, free: FreeRun) -> ModelError:
-    error = free.error or ModelError(
-        f"{isolated}\nIt raised only while its tensors were being replaced with the reference's. "
-        "Check that it keeps no state between calls, or pin that layer's counterpart with "
-        "mapping=.",
-        isolated.side,
-        isolated.path,
-    )
-    error.__cause__ = (free.error or isolated).__cause__
-    return error
 
 
 def assert_parity(reference: Any, port: Any, inputs: Inputs, **options: Any) -> Result:

@@ -207,7 +207,8 @@ class Built:
     options: dict[str, Any]
 
     def compare(self) -> Result:
-        return compare(*self.arguments, **self.options, name=self.case.name)
+        name, diagnosers = self.case.name, self.case.port.diagnosers
+        return compare(*self.arguments, **self.options, diagnosers=diagnosers, name=name)
 
     def compare_generation(self) -> Result | None:
         """None if the port turns out to be no decoder, and was not declared as one."""

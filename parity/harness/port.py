@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from os import PathLike
 from typing import Any, Literal
 
 from parity.capture.inputs import Inputs
 from parity.configs.reading import is_config
+from parity.diagnosis.registry import Diagnoser
 from parity.errors import UsageError
 from parity.generation.declaration import Decoder
 from parity.judging.limits import Excuses, Limits
@@ -60,6 +61,8 @@ class Port:
     excuse: Excuses | None = None
     decoder: Decoder | Literal[False] | None = None
     """How it decodes, where its signatures do not tell. False leaves out the generation suite."""
+    diagnosers: Sequence[Diagnoser] = ()
+    """Known mistakes of your own, tried before parity's."""
     port_config: type | None = None
     """The port's own config class, to which the reference's config is translated."""
     renames: Mapping[str, str] | None = None

@@ -74,8 +74,12 @@ def name_culprits(charges: dict[Node, Charge], trace: Trace, limits: LimitTable)
             return min(faults[0].site.index, faults[0].culprit.end - 1)
         return first_call[node].end - 1 if node in first_call else math.inf
 
+    def limit(node: Node) -> Bound:
+        faults = charges[node].faults
+        return limits.own(node, value=faults[0].mismatch.expected.value if faults else None)
+
     return [
-        culprit_of(node, charges[node], first_call.get(node), limits.own(node))
+        culprit_of(node, charges[node], first_call.get(node), limit(node))
         for node in sorted(charges, key=moment)
     ]
 

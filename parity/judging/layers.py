@@ -44,7 +44,7 @@ def layer_records(
             (f.mismatch.measurement, limits.own(node)) for f in blamed.get(frame, ())
         ]
         own += [(found, limits.own(node)) for found in admitted.get(frame, ())]
-        own += [(item.own, limits.own(node)) for item in frame.made if item.own]
+        own += [(item.own, item.limit or limits.own(node)) for item in frame.made if item.own]
         if not own:  # it only hands on what its parts made
             own += [(exact(site.error), limits.own(node)) for site in shown[:1] if site.error]
         accumulated: list[Judged] = [

@@ -13,7 +13,7 @@ from typing import Any
 from parity.errors import DeviceError, UsageError, suggest
 from parity.files import read_toml
 from parity.frameworks.devices import Device
-from parity.records import Node
+from parity.records import Node, Value
 from parity.result import ACCUMULATED_LIMIT, OWN_LIMIT, Bound
 
 OWN = Bound(OWN_LIMIT)
@@ -118,10 +118,11 @@ class LimitTable:
     """The rules, resolved for the cells of one port on one device and dtype."""
 
     def __init__(self, rules: Iterable[Limit], root: Node, dtype: str, device: str) -> None:
+        self._rules, self._root, self._dtype, self._device = list(rules), root, dtype, device
         nodes = list(root.walk())
         self._own: dict[Node | None, Bound] = {None: OWN}
         self._accumulated: dict[Node | None, Bound] = {None: ACCUMULATED}
-        for rule in rules:
+        for rule in self._rules:
             selected = [node for node in nodes if rule.selects(node)]
             if not selected:
                 raise UsageError(_matches_nothing(rule, nodes))
@@ -136,11 +137,20 @@ class LimitTable:
                     else:
                         table.update(dict.fromkeys(selected, bound))
 
-    def own(self, *nodes: Node | None) -> Bound:
+    def preceded_by(self, rules: Iterable[Limit]) -> LimitTable:
+        """With measured rules, which the user's override."""
+        return LimitTable([*rules, *self._rules], self._root, self._dtype, self._device)
+
+    def is_default(self, *nodes: Node | None, accumulated: bool = False) -> bool:
+        """Whether no rule sets this limit."""
+        bound = _first(self._accumulated if accumulated else self._own, nodes)
+        return bound is (ACCUMULATED if accumulated else OWN)
+
+    def own(self, *nodes: Node | None, value: Value | None = None) -> Bound:
         """The limit of the first of these cells that has a rule, or the general one."""
         return _first(self._own, nodes)
 
-    def accumulated(self, *nodes: Node | None) -> Bound:
+    def accumulated(self, *nodes: Node | None, value: Value | None = None) -> Bound:
         return _first(self._accumulated, nodes)
 
     @property

@@ -90,8 +90,9 @@ def judge(
     tolerated = [fault for fault in found if _tolerated(fault, bench, excused)]
     layers = layer_records(bench, trace, free, faults, tolerated, set(charges))
     makers = {site.slot: site.item.cell for top in trace.frames[:1] for site in top.outputs}
+    due = final.values
     outputs = [
-        Output(output, error, bench.limits.accumulated(root, makers.get(slot)))
+        Output(output, error, bench.limits.accumulated(root, makers.get(slot), value=due[output]))
         for output, (slot, error) in final.finals.items()
     ]
     spared = any(f.mismatch.measurement and f.mismatch.measurement.non_finite for f in found)
@@ -133,7 +134,7 @@ def _tolerated(fault: Fault, bench: Bench, excused: Excused) -> bool:
         return site.frame.parent is None and bool(excused.outputs) and fault.culprit is site.frame
     if found.non_finite:
         return node.path in excused.non_finite
-    return bench.limits.own(node).admits(found)
+    return bench.limits.own(node, value=fault.mismatch.expected.value).admits(found)
 
 
 _Drift = tuple[str, Measurement, Bound]

@@ -237,6 +237,7 @@ class Checker:
 
     def _fail(self, seen: Sighting, mismatch: Mismatch) -> None:
         view = mismatch.expected
+        mismatch.found = seen.array.copy()
         seen.site.failure = mismatch
         seen.site.anchored = False
         seen.replacement = view.restore(view.value.load())

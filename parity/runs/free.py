@@ -16,7 +16,7 @@ from parity.frameworks.adapter import Adapter, Arguments
 from parity.judging.measure import measure
 from parity.pairing.layouts import View
 from parity.pairing.outputs import Alignment, align
-from parity.records import Array, Node
+from parity.records import Array, Node, Value
 from parity.result import Measurement
 from parity.runs.bench import Bench
 from parity.runs.trace import Item, Site, Trace
@@ -30,6 +30,8 @@ class FreeRun:
     """The accumulated error at the isolated pass's sites."""
     alignment: Alignment = field(default_factory=Alignment)
     finals: dict[str, tuple[trees.Slot, Measurement]] = field(default_factory=dict)
+    values: dict[str, Value] = field(default_factory=dict)
+    """The reference's side of each final output."""
     error: ModelError | None = None
 
 
@@ -50,6 +52,7 @@ def measure_finals(bench: Bench, result: Any) -> FreeRun:
     for pair in run.alignment.pairs:
         if pair.name not in run.alignment.mismatches and pair.value.size:
             run.finals[pair.name] = (pair.slot, measure(port.to_numpy(pair.tensor), pair.value))
+            run.values[pair.name] = pair.value
     run.alignment.pairs.clear()
     return run
 

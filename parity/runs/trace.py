@@ -11,8 +11,8 @@ from parity.capture.masks import MaskKind
 from parity.errors import ModelError
 from parity.pairing.anchors import Anchor, Pins
 from parity.pairing.layouts import View
-from parity.records import Call, Node, Shape, Value
-from parity.result import Measurement
+from parity.records import Array, Call, Node, Shape, Value
+from parity.result import Bound, Measurement
 from parity.trees import Slot
 
 Side = Literal["input", "output"]
@@ -55,6 +55,8 @@ class Item:
     replaces: Item | None = None
     """The wrong tensor in whose place it was put."""
     checksum: bytes = b""
+    limit: Bound | None = None
+    """Set where an inexact kernel accounts for an error over the usual limit."""
 
     @property
     def size(self) -> int:
@@ -87,6 +89,8 @@ class Mismatch:
     padded_samples_only: bool = False
     follows: tuple[Shape, ...] = ()
     """The padding masks, by shape, whose padded samples are just the ones that are wrong."""
+    found: Array | None = None
+    """The port's tensor, in the port's layout."""
 
 
 @dataclass(eq=False)

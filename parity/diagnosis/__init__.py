@@ -1,0 +1,1 @@
+"""Say why a culprit is wrong, by reproducing its numbers from the reference."""

@@ -1,0 +1,7 @@
+from typing import Any
+
+Diagnoser = Any
+
+
+def with_installed(given: Any) -> list[Any]:
+    return list(given)
