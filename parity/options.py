@@ -6,6 +6,8 @@ from parity.errors import UsageError
 
 RESULTS_FILE = "results.json"
 MODES = ("pynative", "graph")
+DTYPES = ("float32", "float16", "bfloat16")
+_SHORT_DTYPES = {"fp32": "float32", "fp16": "float16", "half": "float16", "bf16": "bfloat16"}
 
 OPTIONS: dict[str, dict[str, Any]] = {
     "device": {
@@ -22,6 +24,11 @@ OPTIONS: dict[str, dict[str, Any]] = {
         "metavar": "MODE",
         "default": None,
         "help": "how MindSpore runs the port: pynative (default) or graph",
+    },
+    "dtype": {
+        "metavar": "DTYPE",
+        "default": None,
+        "help": "what the port computes in: float32, float16 or bfloat16 (default: as it is built)",
     },
     "pretrained": {
         "action": "store_true",
@@ -59,4 +66,18 @@ def check_mode(mode: str | None) -> str | None:
     name = str(mode).strip().lower().removesuffix("_mode")
     if name not in MODES:
         raise UsageError(f"{mode!r} is not a mode. Use {' or '.join(map(repr, MODES))}.")
+    return name
+
+
+def check_dtype(dtype: object) -> str | None:
+    """The dtype as `DTYPES` spells it. Either framework's own objects are understood too."""
+    if dtype is None:
+        return None
+    name = str(getattr(dtype, "__name__", dtype)).strip().lower().removeprefix("torch.")
+    name = _SHORT_DTYPES.get(name, name)
+    if name not in DTYPES:
+        raise UsageError(
+            f"{dtype!r} is not a dtype that a port can be compared in. Use one of "
+            f"{', '.join(DTYPES)}."
+        )
     return name

@@ -44,7 +44,11 @@ def settings_of(config: pytest.Config) -> Settings:
 
     given = config.option
     return Settings.parse(
-        given.parity_device, given.parity_reference_device, given.parity_limits, given.parity_mode
+        given.parity_device,
+        given.parity_reference_device,
+        given.parity_limits,
+        given.parity_mode,
+        given.parity_dtype,
     )
 
 
@@ -58,7 +62,7 @@ def pytest_sessionstart(session: pytest.Session) -> None:
     """Stop at once, and before xdist starts its workers, if an option cannot be met."""
     given = session.config.option
     devices = {given.parity_device, given.parity_reference_device}
-    if devices != {"cpu"} or given.parity_limits or given.parity_mode:
+    if devices != {"cpu"} or given.parity_limits or given.parity_mode or given.parity_dtype:
         try:
             settings_of(session.config).require_devices()
         except ParityError as error:

@@ -22,7 +22,7 @@ from parity.harness.references import Reference, port_config_of
 from parity.harness.samples import stock_inputs, takes_text
 from parity.judging.limits import Limit, load_limits
 from parity.migration.mapping import WeightMapping
-from parity.options import check_mode
+from parity.options import check_dtype, check_mode
 from parity.result import Result
 
 Progress = Callable[[str], None]
@@ -35,13 +35,21 @@ class Settings:
     limits: tuple[Limit, ...] = ()
     """Applied after each port's own."""
     mode: str | None = None
+    dtype: str | None = None
+    """None leaves each port in the dtype that it is built in."""
 
     @classmethod
     def parse(
-        cls, device: str, reference_device: str, limits: Iterable[str], mode: str | None = None
+        cls,
+        device: str,
+        reference_device: str,
+        limits: Iterable[str],
+        mode: str | None = None,
+        dtype: str | None = None,
     ) -> Settings:
         rules = tuple(load_limits(list(limits)))
-        return cls(Device.parse(device), Device.parse(reference_device), rules, check_mode(mode))
+        devices = Device.parse(device), Device.parse(reference_device)
+        return cls(*devices, rules, check_mode(mode), check_dtype(dtype))
 
     def require_devices(self) -> None:
         """Raise if a device is absent. A run on the CPU imports no framework here."""
