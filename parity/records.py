@@ -112,6 +112,8 @@ class Value:
     parts: tuple[Value, ...] = ()
     """The recorded values that it was cut or joined from, if it was not recorded itself."""
     cache: dict[str, Any] = field(default_factory=dict)
+    assemble: Callable[[list[Array]], Array] | None = None
+    """Makes it of the numbers of its parts."""
 
     @property
     def size(self) -> int:

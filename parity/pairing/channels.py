@@ -52,13 +52,12 @@ def joined(values: Sequence[Value], axis: int = -1, places: Array | None = None)
     straight = bool((np.diff(order) == 1).all())
     index = (slice(None),) * axis + (slice(order[0], order[-1] + 1) if straight else order,)
 
-    def load() -> Array:
-        whole = np.concatenate([v.load() for v in values], axis) if values[1:] else first.load()
-        return np.ascontiguousarray(whole[index])
+    def assemble(arrays: list[Array]) -> Array:
+        return (np.concatenate(arrays, axis) if arrays[1:] else arrays[0])[index]
 
     shape = (*first.shape[:axis], len(order), *first.shape[axis + 1 :])
     hidden = first.hidden if first.hidden is None or first.hidden.shape[axis] == 1 else None
-    yield _derived(values, load, shape, hidden)
+    yield _derived(values, assemble, shape, hidden)
 
 
 def broadcast(value: Value, shape: Shape, hidden: Array | None) -> Iterator[Value]:
@@ -66,19 +65,12 @@ def broadcast(value: Value, shape: Shape, hidden: Array | None) -> Iterator[Valu
     if value.size == np.prod(shape):
         return
     if _spreads(value.shape, shape):
-        yield _derived(
-            [value],
-            lambda: np.ascontiguousarray(np.broadcast_to(value.load(), shape)),
-            shape,
-            hidden,
-        )
+        yield _derived([value], lambda arrays: np.broadcast_to(arrays[0], shape), shape, hidden)
     elif _spreads(shape, value.shape):
         padded = (1,) * (len(value.shape) - len(shape)) + shape
-        corner = value.load()[tuple(map(slice, padded))]
-        if (value.load() == corner).all():
-            yield _derived(
-                [value], lambda: np.ascontiguousarray(corner).reshape(shape), shape, None
-            )
+        corner = tuple(map(slice, padded))
+        if (value.load() == value.load()[corner]).all():
+            yield _derived([value], lambda arrays: arrays[0][corner].reshape(shape), shape, None)
 
 
 def _spreads(small: Shape, large: Shape) -> bool:
@@ -101,8 +93,14 @@ def _latest(load: Callable[[], Array]) -> Array:
 
 
 def _derived(
-    parts: Sequence[Value], load: Callable[[], Array], shape: Shape, hidden: Array | None
+    parts: Sequence[Value],
+    assemble: Callable[[list[Array]], Array],
+    shape: Shape,
+    hidden: Array | None,
 ) -> Value:
+    def load() -> Array:
+        return np.ascontiguousarray(assemble([part.load() for part in parts]))
+
     return replace(
         parts[-1],
         load=partial(_latest, load),
@@ -110,4 +108,5 @@ def _derived(
         hidden=hidden,
         parts=tuple(parts),
         cache={},
+        assemble=assemble,
     )

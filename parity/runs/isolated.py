@@ -38,6 +38,7 @@ class _Isolation:
         self._checker = Checker(bench, trace)
         self._open: list[Frame] = []
         self._numbers = Counter[Node]()
+        self._last_failure = -1
 
     def enter(self, node: Node, arguments: Arguments) -> Arguments:
         parent = self._open[-1] if self._open else None
@@ -57,7 +58,8 @@ class _Isolation:
             self._take(frame, frame.anchor)
             if frame.anchor.binding:
                 self._expect_inputs(frame.anchor, principal)
-        return dict(self._replace(arguments, sightings))
+        frame.arguments = dict(self._replace(arguments, sightings))
+        return frame.arguments
 
     def leave(self, node: Node, result: Any) -> Any:
         frame = self._open.pop()
@@ -73,7 +75,11 @@ class _Isolation:
         else:
             self._expect_outputs(frame, [seen for seen in sightings if seen.item.floating])
         frame.end = len(self.trace.sites)
-        return self._replace(result, sightings)
+        frame.width = _width(result, self._port.tensor_type)
+        result = self._replace(result, sightings)
+        if self._last_failure < frame.start and frame.parent:
+            frame.arguments = None
+        return result
 
     def abandon(self) -> None:
         self._open.pop().end = len(self.trace.sites)
@@ -175,28 +181,34 @@ class _Isolation:
                 self._checker.expect_exactly(by_slot[pair.slot], pair.value)
 
     def _replace(self, tree: Any, sightings: list[Sighting]) -> Any:
-        """Put each replacement in its tensor's place.
-
-        An input is changed for its caller too, who may go on to use it as a residual, unless it is
-        a right tensor given to the wrong cell.
-        """
+        """Put each replacement in its tensor's place."""
         port = self._port
         swapped: dict[trees.Slot, Any] = {}
         for seen in sightings:
             self._checker.finish(seen)
+            seen.site.dtype = port.dtype_of(seen.tensor)
+            if seen.site.failure:
+                self._last_failure = seen.site.index
         for seen in sightings:
             if seen.replacement is None:
                 continue
             site = seen.site
-            dtype = port.dtype_of(seen.tensor)
+            widen = self.trace.plan.widen and site.failure and "float16" in site.dtype
+            dtype = "float32" if widen else site.dtype
             new = port.from_numpy(seen.replacement, dtype)
             kept_whole = dtype == seen.replacement.dtype.name
             self._checker.replaced(seen, seen.replacement if kept_whole else port.to_numpy(new))
-            useful = site.failure and (site.item.view or not site.item.maker)
-            shared = site.side == "input" and (self.trace.plan.overwrite or not useful)
+            shared = site.is_shared(self.trace.plan.overwrite) and not widen
             if not (shared and port.rebind(seen.tensor, new)):
                 swapped[site.slot] = new
         return trees.rebuild(tree, lambda slot, leaf: swapped.get(slot, leaf)) if swapped else tree
+
+
+def _width(result: Any, kind: type) -> int | None:
+    if isinstance(result, kind):
+        return 0
+    is_flat = type(result) is tuple and all(m is None or isinstance(m, kind) for m in result)
+    return len(result) or None if is_flat else None
 
 
 def _principal(sightings: list[Sighting]) -> list[Sighting]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from parity.capture.masks import MaskKind
 from parity.errors import ModelError
@@ -33,6 +33,8 @@ class Plan:
     """Also replace tensors of the wrong shape."""
     masks: bool = False
     """Also replace attention masks that block other pairs than the reference's."""
+    widen: bool = False
+    """Replace a wrong tensor in float32, though it came in half precision."""
 
 
 @dataclass(eq=False)
@@ -109,6 +111,7 @@ class Site:
     """It was not the expected value, and was let through."""
     misshapen: bool = False
     """It could not be laid over the expected value."""
+    dtype: str = ""
 
     @property
     def key(self) -> SiteKey:
@@ -132,6 +135,14 @@ class Site:
     def view(self) -> View | None:
         return self.failure.expected if self.failure else self.item.view
 
+    def is_shared(self, overwrite: bool) -> bool:
+        """Whether its replacement is for the caller too, who may go on to use it as a residual.
+
+        That is so for an input, unless it is a right tensor given to the wrong cell.
+        """
+        useful = self.failure and (self.item.view or not self.item.maker)
+        return self.side == "input" and (overwrite or not useful)
+
 
 @dataclass(eq=False)
 class Frame:
@@ -152,6 +163,10 @@ class Frame:
     span: tuple[int, int] | None = None
     counterparts: list[Call] = field(default_factory=list)
     """The reference's calls that use the same weights, or else take the same input."""
+    arguments: dict[Any, Any] | None = None
+    """Kept where something failed during the call, so that it can be made again."""
+    width: int | None = None
+    """0 if its result is a tensor; the length, if that is a tuple of tensors and None."""
 
     @property
     def inputs_known(self) -> bool:
