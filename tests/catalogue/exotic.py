@@ -29,8 +29,8 @@ FAULTS = [
     Fault(
         "output mixed with the previous token's",
         on.VIT,
-        rewriting("blocks.1.feed_forward.up", construct=mixed_with_the_previous_token),
-        "blocks.1.feed_forward.up",
+        rewriting("blocks.0.feed_forward.up", construct=mixed_with_the_previous_token),
+        "blocks.0.feed_forward.up",
         "unknown",
     ),
     Fault(

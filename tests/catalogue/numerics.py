@@ -20,6 +20,7 @@ def through(dtype, x):
 
 
 def half_softmax(scores):
+    scores = ops.maximum(scores, -6e4)  # a row of -inf would be a second fault
     return through(ms.float16, ops.softmax(through(ms.float16, scores), -1))
 
 
