@@ -153,6 +153,7 @@ def test_a_user_s_ports_under_xdist_and_junit(project):
     (project / "pytest.ini").write_text("[pytest]\nparity_ports = mine.py\n")
     code, printed = run_pytest("--pyargs", "parity", "-n2", "--junitxml=junit.xml", cwd=project)
     assert code == 1, printed
+    assert "test_operators" not in (project / "junit.xml").read_text()
     rows = printed.split("= parity =")[1].splitlines()[2:5]
     assert [row.split()[:2] for row in rows] == [
         ["broken", "NOT"],
@@ -176,6 +177,7 @@ def test_this_checkout_s_short_spellings_offline(tmp_path, monkeypatch):
     code, printed = run_pytest("parity/", *options, cwd=CHECKOUT)
     assert code == 0, printed
     assert [result.name for result in parity.load_results(tmp_path / "results.json")] == ["gpt2"]
+    assert "test_operators" not in printed
 
 
 @pytest.mark.parametrize("workers", ["0", "2"])

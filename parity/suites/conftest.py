@@ -1,6 +1,7 @@
 """Parametrises the suites over the declared ports."""
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import pytest
@@ -15,6 +16,12 @@ from parity.result import Result
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "slow: loads a pretrained checkpoint, or is as slow")
+
+
+def pytest_ignore_collect(collection_path: Path, config: pytest.Config) -> bool | None:
+    """Whoever selects ports is asking about them, and not about MindSpore's kernels."""
+    selects = config.option.parity_port or config.getini("parity_ports")
+    return True if selects and collection_path.name == "test_operators.py" else None
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:

@@ -1,0 +1,1 @@
+"""Measure MindSpore's kernels and defaults against torch's, for ``parity doctor`` and pytest."""
