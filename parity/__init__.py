@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from parity.configs.shrinking import shrink
     from parity.conversion.differences import WeightDifferences
     from parity.conversion.writing import Conversion
+    from parity.diagnosis.scene import Mistake, Scene
     from parity.errors import (
         CheckpointError,
         ConfigError,
@@ -34,9 +35,9 @@ if TYPE_CHECKING:
     from parity.loading import load_weights
     from parity.migration.mapping import WeightMapping
     from parity.report.storage import load_results
-    from parity.result import Culprit, Layer, Measurement, Result
+    from parity.result import Culprit, Finding, Layer, Measurement, Result
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 __all__ = [
     "CheckpointError",
@@ -46,13 +47,16 @@ __all__ = [
     "Decoder",
     "DeviceError",
     "Excuses",
+    "Finding",
     "Layer",
     "Limit",
     "Measurement",
+    "Mistake",
     "ModelError",
     "ParityError",
     "Port",
     "Result",
+    "Scene",
     "Text",
     "TranslatedConfig",
     "UsageError",
@@ -80,6 +84,7 @@ _HOMES = {
     "configs.shrinking": "shrink",
     "conversion.differences": "WeightDifferences",
     "conversion.writing": "Conversion",
+    "diagnosis.scene": "Mistake Scene",
     "generating": "generate",
     "generation_comparison": "compare_generation",
     "generation.declaration": "Decoder",
@@ -91,7 +96,7 @@ _HOMES = {
     "loading": "load_weights",
     "migration.mapping": "WeightMapping",
     "report.storage": "load_results",
-    "result": "Culprit Layer Measurement Result",
+    "result": "Culprit Finding Layer Measurement Result",
 }
 """The module of each name that is not in ``errors``."""
 

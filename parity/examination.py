@@ -2,23 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from parity.diagnosis.registry import Diagnoser
 from parity.errors import ModelError
 from parity.judging.conditioning import rounding_limits
+from parity.judging.culprits import Finding, how_far
+from parity.judging.rates import rate_findings
+from parity.judging.source import locate
 from parity.judging.verdict import Excused, judge
 from parity.pairing.anchors import Pins
-from parity.records import Recording
+from parity.records import Node, Recording
 from parity.result import Environment, Result
 from parity.runs.bench import Bench
 from parity.runs.compiled import run_compiled
 from parity.runs.free import FreeRun, run_free
-from parity.runs.trace import Plan
-from parity.runs.trials import isolate
+from parity.runs.inexact import drift_limits, kernel_notes
+from parity.runs.probing import Probe, failed_probes
+from parity.runs.trace import Plan, Trace
+from parity.runs.trials import isolate, isolate_again
 
 if TYPE_CHECKING:
     from parity.frameworks.torch_side import TorchAdapter
@@ -31,7 +38,7 @@ class Examination:
     record: Callable[..., Recording]
     """Records the reference again, with a close-up if it is given one."""
     excused: Excused
-    diagnosers: Sequence[Diagnoser]
+    diagnosers: Callable[[], list[Diagnoser]]
     progress: Callable[[str], None]
 
     def run(
@@ -53,15 +60,52 @@ class Examination:
             compiled = run_compiled(bench, trace, reset)
         self.progress("running the port freely")
         free = (compiled and compiled.free) or run_free(bench, trace)
-        verdict = partial(judge, name, environment, bench, trace, free, compiled, excused)
+        probes, probed = self._probe(trace)
+        verdict = partial(judge, name, environment, bench, trace, free, compiled, excused, probed)
         result = verdict()
         if rules := rounding_limits(result, trace, theirs, bench.recording, self.record):
             bench.limits = bench.limits.preceded_by(rules)
             result = verdict()
+        drifting = None
+        if _only_drifts(result):
+            plain = run_free(bench, trace) if compiled else free
+            rules, drifting = drift_limits(bench, trace, plain, result)
+            bench.limits = bench.limits.preceded_by(rules)
+            result = verdict()
+        if _only_drifts(result) and not compiled and (second := isolate_again(bench, trace)):
+            trace, free = second, run_free(bench, second)
+            verdict = partial(judge, name, environment, bench, trace, free, None, excused, probed)
+            result = verdict()
+        if result.culprits:
+            from parity.diagnosis.causes import Causes
+
+            self.progress("finding the causes")
+            result = verdict(Causes(bench, trace, theirs, self.diagnosers(), probes).diagnose)
+        result.notes.extend(kernel_notes(trace, drifting, environment.device))
         error = free.error or (compiled and compiled.final.error)
         if error and not any(culprit.cause == "shape" for culprit in result.culprits):
             raise error
         return result
+
+    def _probe(self, trace: Trace) -> tuple[dict[Node, Probe], list[tuple[Node, Finding]]]:
+        """What the input may hide."""
+        port, probes = self.bench.port, {}
+        with port.held(0), port.uncompiled(), self.reference.held(0), np.errstate(all="ignore"):
+            findings = list(rate_findings(self.bench, trace, self.reference))
+            for probe, found in failed_probes(self.bench, trace, self.reference):
+                node = probe.frame.node
+                probes[node] = probe
+                sentence = (
+                    f"On random input of spread {probe.spread:g}, its output {how_far(found)}"
+                )
+                cause = "non-finite" if found.non_finite else "unknown"
+                place = locate(node, probe.frame, None, False)
+                findings.append((node, Finding(cause, sentence, found, place)))
+        return probes, findings
+
+
+def _only_drifts(result: Result) -> bool:
+    return not result.culprits and any(problem.kind == "accumulated" for problem in result.problems)
 
 
 def _raised_in(isolated: ModelError, free: FreeRun) -> ModelError:

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from os import PathLike
 from typing import Literal
 
+from parity.records import pattern_of
+
 OWN_LIMIT, ACCUMULATED_LIMIT = 1e-5, 1e-4
 DIFFERENT_BEHAVIOUR = 1e-1
 """From this relative error on, the two sides compute different things; it is not rounding."""
@@ -116,6 +118,19 @@ class Culprit:
     different_behaviour: bool
     step: int | None = None
     """For a fault that shows only with a cache, the first step at which it does."""
+    evidence: str = ""
+    """What the port does and the reference does not; for an unknown cause, the error's pattern."""
+    fix: str = ""
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One fault, with every cell that has it."""
+
+    cause: str
+    evidence: str
+    fix: str
+    places: list[Culprit]
 
 
 @dataclass(frozen=True)
@@ -264,6 +279,17 @@ class Result:
     @property
     def passed(self) -> bool:
         return not self.culprits and not self.problems
+
+    @property
+    def findings(self) -> list[Finding]:
+        """The culprits, with those that have the same fault together."""
+        groups: dict[tuple[object, ...], Finding] = {}
+        for culprit in self.culprits:
+            is_known = culprit.evidence and culprit.cause != "unknown"
+            same = culprit.evidence if is_known else pattern_of(culprit.path)
+            finding = Finding(culprit.cause, culprit.evidence, culprit.fix, [])
+            groups.setdefault((culprit.cause, same), finding).places.append(culprit)
+        return list(groups.values())
 
     def __bool__(self) -> bool:
         return self.passed

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
+from itertools import groupby
 
 from parity.records import pattern_of
 
@@ -21,6 +23,27 @@ def some(names: Iterable[str], most: int = 6) -> str:
     if rest := sum(map(len, groups[most:])):
         entries.append(f"and {rest} more")
     return ", ".join(entries)
+
+
+def numbered(paths: Iterable[str]) -> str:
+    """Every path, with those that differ in their first number as one: ``blocks.{0-3,7}.act``."""
+    groups: dict[tuple[str, str], list[int]] = defaultdict(list)
+    for path in paths:
+        found = re.search(r"(?<![^.])(0|[1-9]\d*)(?![^.])", path)
+        ends = (path[: found.start()], path[found.end() :]) if found else (path, "")
+        groups[ends] += [int(found[0])] if found else []
+    return ", ".join(
+        f"{head}{_ranges(numbers)}{tail}" or "(top level)"
+        for (head, tail), numbers in groups.items()
+    )
+
+
+def _ranges(numbers: list[int]) -> str:
+    runs = [
+        [n for _, n in run] for _, run in groupby(enumerate(sorted(numbers)), lambda p: p[1] - p[0])
+    ]
+    spelt = ",".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs)
+    return f"{{{spelt}}}" if numbers[1:] else spelt
 
 
 def sentences(groups: Mapping[str, Collection[str]]) -> list[str]:

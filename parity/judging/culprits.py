@@ -17,13 +17,23 @@ from parity.runs.trace import Frame, Trace
 
 
 @dataclass(frozen=True)
+class Diagnosis:
+    cause: str
+    evidence: str
+    fix: str
+    place: Place | None = None
+    """The line that ran the operator in question, if there is one."""
+
+
+@dataclass(frozen=True)
 class Finding:
-    """A fault that holding the port to itself has shown."""
+    """A fault that a probe, or holding the port to itself, has shown."""
 
     cause: str
     sentence: str
     measurement: Measurement | None
     place: Place | None
+    diagnosis: Diagnosis | None = None
 
 
 @dataclass
@@ -37,6 +47,7 @@ class Charge:
     other: list[tuple[str, str]] = field(default_factory=list)
     """Causes and their explanations, for what no single tensor shows."""
     findings: list[Finding] = field(default_factory=list)
+    diagnosis: Diagnosis | None = None
 
 
 def finding_of(difference: Difference, cause: str, advice: str) -> Finding:
@@ -91,8 +102,9 @@ def culprit_of(node: Node, charge: Charge, frame: Frame | None, limit: Bound) ->
     worst = max(charge.faults, key=lambda fault: size(fault.mismatch.measurement), default=None)
     frame = worst.culprit if worst else frame
     found = worst.mismatch.measurement if worst else None
+    diagnosis = charge.diagnosis
     reasons = [("weight-not-loaded", lone.sentence) for lone in charge.weights]
-    if charge.misplaced:
+    if charge.misplaced and not diagnosis:
         reasons.insert(0, ("weight-swapped", "It holds the weights of another reference layer."))
     place = locate(node, frame, worst.handed_over if worst else None, bool(reasons))
     if worst:
@@ -101,8 +113,16 @@ def culprit_of(node: Node, charge: Charge, frame: Frame | None, limit: Bound) ->
     for finding in charge.findings[:1]:  # the later ones may be its echoes
         if not reasons:
             found, place = finding.measurement, finding.place or place
-        reasons.append((finding.cause, finding.sentence))
+            diagnosis = diagnosis or finding.diagnosis
+        aside = finding.diagnosis if finding.diagnosis is not diagnosis else None
+        reasons.append((finding.cause, aside.evidence if aside else finding.sentence))
     reasons += charge.other
+    diagnosis = diagnosis or Diagnosis(reasons[0][0], "", "")
+    cause = reasons[0][0] if diagnosis.cause == "unknown" else diagnosis.cause
+    place = diagnosis.place if diagnosis.place and not node.builtin else place
+    told = [sentence for _, sentence in reasons]
+    told.insert(len(told) if diagnosis.cause == "unknown" else 0, diagnosis.evidence)
+    told.append(diagnosis.fix and f"Fix: {diagnosis.fix}")
     paths = reference_paths(frame, charge.faults) if frame else ()
     error = limit.judged(found) if found else None
     by_numbers = error is not None and not charge.weights and not charge.other
@@ -110,14 +130,16 @@ def culprit_of(node: Node, charge: Charge, frame: Frame | None, limit: Bound) ->
     return Culprit(
         path=node.path,
         reference_path=paths[0] if paths else None,
-        cause=reasons[0][0],
-        explanation="\n".join(dict.fromkeys(sentence for _, sentence in reasons)),
+        cause=cause,
+        explanation="\n".join(dict.fromkeys(filter(None, told))),
         file=place[0] if place else None,
         line=place[1] if place else None,
         error=error,
         limit=limit,
         passing_limit=passing_limit(error) if error and by_numbers else None,
         different_behaviour=is_measured and (not found or found.error >= DIFFERENT_BEHAVIOUR),
+        evidence=diagnosis.evidence,
+        fix=diagnosis.fix,
     )
 
 

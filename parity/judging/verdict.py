@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 from parity.judging.blame import Fault, find_faults
 from parity.judging.compiled import adopt_own_errors, compiled_findings, compiled_remarks
-from parity.judging.culprits import Charge, name_culprits
+from parity.judging.culprits import Charge, Finding, name_culprits
 from parity.judging.layers import layer_records, unpaired_layers
 from parity.judging.limits import select
 from parity.judging.weights import lone_weights
@@ -47,6 +47,8 @@ def judge(
     free: FreeRun,
     compiled: CompiledRun | None,
     excused: Excused,
+    probed: Sequence[tuple[Node, Finding]] = (),
+    diagnose: Callable[[dict[Node, Charge]], list[str]] = lambda charges: [],
 ) -> Result:
     """``free`` is the run that shows the accumulated error of each layer."""
     root, final = bench.port.root, compiled.final if compiled else free
@@ -78,7 +80,7 @@ def judge(
         problems += obstacles
         notes += remarks
 
-    mismatches = final.alignment.mismatches
+    mismatches = dict(final.alignment.mismatches)
     known = [*mismatches, *final.finals]
     for output in select(excused.outputs, known, "final output") if not final.error else ():
         if mismatches.pop(output, None):
@@ -88,6 +90,10 @@ def judge(
         charges[root].other += [("shape", message) for message in mismatches.values()]
 
     tolerated = [fault for fault in found if _tolerated(fault, bench, excused)]
+    is_explained = bool(charges)
+    for node, finding in probed:
+        if node not in charges or finding.diagnosis:
+            charges[node].findings.append(finding)
     layers = layer_records(bench, trace, free, faults, tolerated, set(charges))
     makers = {site.slot: site.item.cell for top in trace.frames[:1] for site in top.outputs}
     due = final.values
@@ -99,9 +105,8 @@ def judge(
     drifts = [
         drift for drift in _drifts(layers.values(), outputs) if not (spared and drift[1].non_finite)
     ]
-    if drifts and not charges:
-        for node, reason in _hidden_non_finite(trace, drifts):
-            charges[node].other.append(("non-finite", reason))
+    for node, reason in _hidden_non_finite(trace, drifts) if not is_explained else ():
+        charges[node].other.append(("non-finite", reason))
     if drifts and not charges:
         problems.append(_unexplained_drift(drifts, list(layers.values()), compiled, bench))
     if final.error:
@@ -110,6 +115,7 @@ def judge(
         problems.append(Problem("empty", "No final output could be compared. Return tensors."))
     elif not layers and not charges and not problems and not excused.empty_capture:
         problems.append(Problem("empty", "No layer of the port was seen to run."))
+    notes += diagnose(charges) if charges else []
     held_to_itself = (f for f in trace.frames if f.node in charges and charges[f.node].findings)
     return Result(
         name=name,

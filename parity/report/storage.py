@@ -18,7 +18,7 @@ from parity.files import write_text
 from parity.result import Result
 
 FORMAT = "parity-results"
-VERSION = 2
+VERSION = 3
 """Each version only adds fields that have defaults, so the earlier ones read as they are."""
 
 

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from parity.result import OWN_LIMIT, Bound, Culprit, Generation, Measurement, Result, passing_limit
+from parity.result import OWN_LIMIT, Bound, Finding, Generation, Measurement, Result, passing_limit
+from parity.wording import numbered
 
-_MOST_CULPRITS = 12
+_MOST_FINDINGS = 12
 _MOST_LISTED = 6
 
 
@@ -16,15 +17,19 @@ def describe(result: Result) -> str:
     layers = _count(len(result.layers), "layer")
     if result.generation and not result.layers:
         layers = _count(len(result.generation.steps), "step")
+    findings = result.findings
     if result.passed:
         lines = [f"PASSED {result.name}: {layers}{_decoded(result.generation)} agree"]
     elif result.culprits:
-        lines = [f"FAILED {result.name}: {_count(len(result.culprits), 'culprit')} in {layers}"]
+        alike = f", with {_count(len(findings), 'fault')}" * (len(findings) < len(result.culprits))
+        lines = [
+            f"FAILED {result.name}: {_count(len(result.culprits), 'culprit')} in {layers}{alike}"
+        ]
     else:
         lines = [f"FAILED {result.name}: {_count(len(result.problems), 'problem')}, {layers}"]
-    for culprit in result.culprits[:_MOST_CULPRITS]:
-        lines += _culprit(culprit)
-    if rest := result.culprits[_MOST_CULPRITS:]:
+    for finding in findings[:_MOST_FINDINGS]:
+        lines += _finding(finding)
+    if rest := [culprit for finding in findings[_MOST_FINDINGS:] for culprit in finding.places]:
         lines.append(f"  and {len(rest)} more: {_some(_path(culprit.path) for culprit in rest)}")
     lines += _downstream(result) if result.culprits else ()
     told = "\n".join(culprit.explanation for culprit in result.culprits)
@@ -87,8 +92,10 @@ def _decoded(found: Generation | None) -> str:
     return f", {len(found.searches)} searches and {len(found.distributions)} distributions"
 
 
-def _culprit(culprit: Culprit) -> Iterator[str]:
-    parts = [_path(culprit.path)]
+def _finding(finding: Finding) -> Iterator[str]:
+    """The place with the largest error speaks for all."""
+    culprit = max(finding.places, key=lambda place: place.error or 0)
+    parts = [_path(culprit.path), culprit.cause]
     if culprit.error is not None:
         kind = "max-abs error" if culprit.limit.absolute else "error"
         parts.append(f"{kind} {culprit.error:.1e}, limit {_limit(culprit.limit)}")
@@ -96,12 +103,14 @@ def _culprit(culprit: Culprit) -> Iterator[str]:
         parts.append(f"{_short(culprit.file)}:{culprit.line}")
     yield f"  {'   '.join(parts)}"
     yield from (f"    {line}" for line in culprit.explanation.splitlines())
+    if len(finding.places) > 1:
+        yield f"    In {len(finding.places)} places: {numbered(place.path for place in finding.places)}"
     last = []
     if culprit.reference_path:
         last.append(f"In the reference: {culprit.reference_path}.")
     if culprit.different_behaviour:
         last.append("This is different behaviour, not rounding.")
-    if culprit.passing_limit is not None:
+    if culprit.passing_limit is not None and not culprit.fix:
         last.append(f"A limit of {culprit.passing_limit:.1e} would have passed.")
     if last:
         yield f"    {' '.join(last)}"

@@ -21,6 +21,16 @@ SiteKey = tuple[Node, int, Side, Slot]
 
 
 @dataclass(frozen=True)
+class Launch:
+    """An operator that the port ran, and the line of its code that did."""
+
+    name: str
+    dtype: str
+    place: tuple[str, int] | None
+    figure: float = 0.0
+
+
+@dataclass(frozen=True)
 class Plan:
     """How a pass treats the tensors that it finds wrong. By default it replaces them."""
 
@@ -35,6 +45,8 @@ class Plan:
     """Also replace attention masks that block other pairs than the reference's."""
     widen: bool = False
     """Replace a wrong tensor in float32, though it came in half precision."""
+    kernels: dict[tuple[SiteKey, float], Launch | None] = field(default_factory=dict)
+    """For each error that exact kernels were tried on, the one that was behind it."""
 
 
 @dataclass(eq=False)
@@ -188,6 +200,10 @@ class Trace:
     reproduced: set[int] = field(default_factory=set)
     """The contents of the reference's values that were compared."""
     error: ModelError | None = None
+    inexact: list[tuple[Site, Launch]] = field(default_factory=list)
+    """Errors over the limit that are the kernels' and not the port's."""
+    is_unrepeatable: bool = False
+    """Another pass on the same input had none of these failures."""
 
     @property
     def failures(self) -> list[Site]:

@@ -15,8 +15,11 @@ from parity.capture.recorder import CloseUp
 from parity.pairing.siblings import crossed_siblings
 from parity.records import Node, Recording
 from parity.runs.bench import Bench
+from parity.runs.focus import error_under
+from parity.runs.inexact import clear_inexact
 from parity.runs.isolated import run_isolated
 from parity.runs.trace import Plan, Site, SiteKey, Trace
+from parity.runs.treatments import Treatment
 
 _GROSS = 1e-2
 _ROUNDS = 4
@@ -28,7 +31,10 @@ def isolate(
     bench: Bench, plan: Plan, excused: Collection[Node], record: Callable[[CloseUp], Recording]
 ) -> Trace:
     """The isolated pass whose failures are all real. ``excused`` cells may lack a weight."""
-    trace = _drop_boundaries(bench, run_isolated(bench, plan), excused)
+    trace = _run(bench, plan)
+    if _is_right_the_second_time(bench, trace):
+        return replace(trace, is_unrepeatable=True)
+    trace = _drop_boundaries(bench, _widen(bench, trace), excused)
     if not trace.failures and not trace.error:
         return trace
     if (reshaped := _replace_shapes(bench, trace)) is not trace:
@@ -39,6 +45,36 @@ def isolate(
         is_news = any(site.key not in known for site in closer.failures)
         trace = _drop_boundaries(bench, closer, excused) if is_news else closer
     return _drop_echoes(bench, _uncross(bench, trace))
+
+
+def isolate_again(bench: Bench, first: Trace) -> Trace | None:
+    """For a port that agreed in its first pass and not in the next: a pass in which it fails."""
+    trace = _drop_echoes(bench, _run(bench, first.plan))
+    return replace(trace, is_unrepeatable=True) if trace.failures and not trace.error else None
+
+
+def _run(bench: Bench, plan: Plan) -> Trace:
+    return clear_inexact(bench, run_isolated(bench, plan))
+
+
+def _is_right_the_second_time(bench: Bench, trace: Trace) -> bool:
+    """Then a trial would take that for its own doing."""
+    for site in trace.failures[:1] if not trace.error else ():
+        again, first = error_under(bench, trace, site, Treatment(bench.port)), site.error
+        limit = bench.limits.own(site.item.cell, value=site.view and site.view.value)
+        return bool(again and first and limit.admits(again) and again.error < first.error / 10)
+    return False
+
+
+def _widen(bench: Bench, trace: Trace) -> Trace:
+    """A cell that hands on half precision makes the next ones compute in it."""
+    narrow = [site for site in trace.failures if "float16" in site.dtype]
+    if len(narrow) < 2 or any(
+        "float16" in site.dtype and site.view for site in trace.sites[: narrow[0].item.born]
+    ):
+        return trace
+    trial = _run(bench, replace(trace.plan, widen=True))
+    return trial if len(trial.failures) < len(trace.failures) and not trial.error else trace
 
 
 def _drop_boundaries(bench: Bench, trace: Trace, excused: Collection[Node]) -> Trace:
@@ -59,7 +95,7 @@ def _drop_boundaries(bench: Bench, trace: Trace, excused: Collection[Node]) -> T
         }
         if not doubtful:
             break
-        trial = run_isolated(bench, replace(trace.plan, leave=trace.plan.leave | set(doubtful)))
+        trial = _run(bench, replace(trace.plan, leave=trace.plan.leave | set(doubtful)))
         failed = {site.key for site in failures}
         harmless = {
             site.key
@@ -75,7 +111,7 @@ def _drop_boundaries(bench: Bench, trace: Trace, excused: Collection[Node]) -> T
         harmless |= {key for key, site in doubtful.items() if _pattern(key) in patterns}
         plan = replace(trace.plan, leave=trace.plan.leave | harmless)
         used = {site.key for site in trial.sites if site.left or site.misshapen} & set(doubtful)
-        trace = replace(trial, plan=plan) if used <= harmless else run_isolated(bench, plan)
+        trace = replace(trial, plan=plan) if used <= harmless else _run(bench, plan)
     return trace
 
 
@@ -130,7 +166,7 @@ def _replace_shapes(bench: Bench, trace: Trace) -> Trace:
     """Another shape is mostly another way to write the layer. In a failing port it may not be."""
     if not any(site.misshapen and not site.view for site in trace.sites):
         return trace
-    trial = run_isolated(bench, replace(trace.plan, reshape=True))
+    trial = _run(bench, replace(trace.plan, reshape=True))
     reached = len(trial.frames) >= len(trace.frames) and (trace.error or not trial.error)
     found = any(site.error is None and site.frame.parent for site in trial.failures)
     return trial if reached and found else trace
@@ -143,7 +179,7 @@ def _correct_masks(bench: Bench, trace: Trace) -> Trace:
         return trace
     if all(site.ends_leaf and site.frame.anchor for site in trace.failures):
         return trace
-    trial = run_isolated(bench, replace(trace.plan, masks=True))
+    trial = _run(bench, replace(trace.plan, masks=True))
     others = {site.key for site in trial.failures if not site.item.mask}
     return trial if others < {site.key for site in trace.failures} and not trial.error else trace
 
@@ -171,7 +207,7 @@ def _look_closer(bench: Bench, trace: Trace, record: Callable[[CloseUp], Recordi
     recorded = sum(4 * value.size for value in bench.recording.values)
     bench.unload()
     bench.load(record(CloseUp(calls, sizes, max(_CLOSE_UP_BYTES, recorded // 4))))
-    return run_isolated(bench, trace.plan)
+    return _run(bench, trace.plan)
 
 
 def _uncross(bench: Bench, trace: Trace) -> Trace:
@@ -179,7 +215,7 @@ def _uncross(bench: Bench, trace: Trace) -> Trace:
     pins = crossed_siblings(trace, bench.anchors)
     if not pins:
         return trace
-    trial = run_isolated(bench, replace(trace.plan, pins={**pins, **trace.plan.pins}))
+    trial = _run(bench, replace(trace.plan, pins={**pins, **trace.plan.pins}))
     others = [site for site in trial.failures if site.frame.node not in pins]
     before = [site for site in trace.failures if site.frame.node not in pins]
     return trial if len(others) < len(before) and not trial.error else trace
@@ -190,7 +226,7 @@ def _drop_echoes(bench: Bench, trace: Trace) -> Trace:
     failures = trace.failures
     if not any(site.side == "input" and site.item.view for site in failures[:-1]):
         return trace
-    trial = run_isolated(bench, replace(trace.plan, overwrite=True))
+    trial = _run(bench, replace(trace.plan, overwrite=True))
     if trial.error:
         return trace
     remaining = {site.key for site in trial.failures}

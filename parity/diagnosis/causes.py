@@ -1,0 +1,210 @@
+"""Find the cause of each culprit. Nothing here runs for a port that agrees."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property, partial
+
+import numpy as np
+
+from parity.diagnosis import cures, loading
+from parity.diagnosis.mistakes.attention import attentions
+from parity.diagnosis.mistakes.masks import describe_replaced
+from parity.diagnosis.patterns import pattern
+from parity.diagnosis.registry import Diagnoser, Search
+from parity.diagnosis.scene import Scene
+from parity.diagnosis.tracing import steps_of, steps_to
+from parity.errors import ModelError
+from parity.frameworks.torch_side import TorchAdapter
+from parity.judging.blame import Fault
+from parity.judging.culprits import Charge, Diagnosis
+from parity.records import Array, Node, Value, data
+from parity.runs.bench import Bench
+from parity.runs.focus import rerun
+from parity.runs.probing import Probe
+from parity.runs.trace import Trace
+from parity.runs.treatments import Treatment
+from parity.steps import Step
+
+_MOST_FAULTS = 2
+"""How many of a culprit's wrong tensors are examined."""
+_MOST_MISSES = 2
+"""In how many blocks the same layer is searched in vain, before the others go unsearched."""
+_RECENT = 48
+
+
+class Causes:
+    def __init__(
+        self,
+        bench: Bench,
+        trace: Trace,
+        reference: TorchAdapter,
+        diagnosers: list[Diagnoser],
+        probes: Mapping[Node, Probe],
+    ) -> None:
+        self._bench, self._trace, self._reference, self._probes = bench, trace, reference, probes
+        self._search = Search(diagnosers)
+        self._misses = Counter[str]()
+        self._ran = {frame.node for frame in trace.frames}
+        self._faults: list[Fault] = []
+        self._holders: dict[Node, Node] = {}
+        """Parts that are never called, and that hold the weight for which their user was charged."""
+
+    def diagnose(self, charges: dict[Node, Charge]) -> list[str]:
+        """Give each charge its diagnosis. The result is notes for the user."""
+        for charge in charges.values():
+            self._faults += charge.faults[:_MOST_FAULTS]
+        with np.errstate(all="ignore"):
+            for node, charge in charges.items():
+                charge.diagnosis = self._of(node, charge)
+        for node, holder in self._holders.items():
+            if holder not in charges:
+                charges[holder] = charges.pop(node)
+        return list(dict.fromkeys(self._search.notes))
+
+    def _of(self, node: Node, charge: Charge) -> Diagnosis | None:
+        links = self._bench.links
+        frames = (frame for frame in self._trace.frames if frame.node is node)
+        if charge.misplaced and (found := loading.misplaced(next(frames), links)):
+            return found
+        is_lone = any(each.side == "port" for each in charge.weights)
+        if is_lone or (charge.weights and not charge.faults):
+            return loading.lone(charge, links)
+        unknown = None
+        for examine in self._examinations(node, charge):
+            if (found := examine()) and found.cause != "unknown":
+                is_lacking = charge.weights and found.cause != "weight-swapped"
+                return loading.lone(charge, links) if is_lacking else found
+            unknown = unknown or found
+        return loading.lone(charge, links) if charge.weights else unknown
+
+    def _examinations(self, node: Node, charge: Charge) -> Iterator[Callable[[], Diagnosis | None]]:
+        """An error near the noise hides its constant, and a probe's does not."""
+        faults = [partial(self._of_fault, fault) for fault in charge.faults[:_MOST_FAULTS]]
+        probe = [partial(self._of_probe, self._probes[node])] if node in self._probes else []
+        errors = [fault.mismatch.measurement for fault in charge.faults]
+        is_slight = all(found and found.error < 1e-3 for found in errors)
+        yield from probe + faults if is_slight else faults + probe
+
+    def _of_fault(self, fault: Fault) -> Diagnosis | None:
+        site, view, found = fault.site, fault.mismatch.expected, fault.mismatch.found
+        if found is None:
+            return None
+        if site.item.mask and view.value.maker is None:
+            return Diagnosis(
+                "attention-mask", *describe_replaced(found, view.value.load(), self._padding)
+            )
+
+        def aligned(array: Array) -> Array:
+            return view.align(array) if array.shape == view.layout.shape else array
+
+        def attempt(treatment: Treatment) -> Array | None:
+            array = rerun(self._bench, self._trace, site, treatment, fault.culprit)
+            return None if array is None else aligned(array)
+
+        node = fault.culprit.node
+        limit = self._bench.limits.own(node, value=view.value)
+        patient = cures.Patient(self._bench.port, attempt, aligned(found), view.value, limit)
+        return self._examine(node, patient, lambda: self._steps.get(view.value))
+
+    def _of_probe(self, probe: Probe) -> Diagnosis | None:
+        port = self._bench.port
+        with self._reference.held():
+            due = probe.due()
+        patient = cures.Patient(
+            port, probe.attempt, probe.attempt(Treatment(port)), due, probe.limit
+        )
+        steps = partial(steps_of, self._reference, probe.call.node, probe.given)
+        return self._examine(probe.frame.node, patient, steps)
+
+    def _examine(
+        self, node: Node, patient: cures.Patient, steps: Callable[[], Step | None]
+    ) -> Diagnosis | None:
+        if self._trace.is_unrepeatable:
+            return cures.UNREPEATABLE
+        if found := cures.overheard(patient):
+            return found
+        target = steps()
+        scene = target and self._scene(node, patient, target)
+        is_worthwhile = self._misses[node.pattern] < _MOST_MISSES
+        mistake = scene and self._search.reproduced(scene, node.pattern, is_worthwhile)
+        if scene and mistake and (patient.is_repeatable or mistake.cause == "dropout"):
+            changed = {step.weight.name for step in mistake.changes if step.weight}
+            held = [ours for ours, twin in scene.weights if twin and twin.name in changed]
+            holders = [part for part in node.walk() if set(part.weights) & set(held)]
+            if mistake.cause.startswith("weight") and len(holders) == 1 and holders != [node]:
+                self._holders[node] = holders[0]
+            return Diagnosis(mistake.cause, mistake.evidence, mistake.fix)
+        if not patient.is_repeatable:
+            return cures.UNREPEATABLE
+        if patient.found.shape != patient.value.shape:
+            return None
+        if is_worthwhile and (found := cures.kernel(patient)):
+            return found
+        self._misses[node.pattern] += 1
+        if (np.isfinite(patient.value.load()) & ~np.isfinite(patient.found)).any():
+            hidden = patient.value.hidden
+            if hidden is None or (~np.isfinite(patient.found) & ~hidden).any():
+                return cures.non_finite(patient.heard.non_finite)
+        return Diagnosis("unknown", self._pattern(patient, scene), "")
+
+    def _pattern(self, patient: cures.Patient, scene: Scene | None) -> str:
+        mixed = [a.part("value") for a in scene.shared(attentions) if a.mixing] if scene else []
+        heads = mixed[-1].shape[1] if mixed and patient.found.ndim == 3 else 0
+        is_image = any(a.ndim == 4 for a in self._inputs) and not (
+            scene and scene.shared(attentions)
+        )
+        found, value, limit = patient.found, patient.value, patient.limit.value
+        return pattern(found, value, limit, self._batch, heads, is_image)
+
+    def _scene(self, node: Node, patient: cures.Patient, target: Step) -> Scene:
+        value, limits = patient.value, self._bench.limits
+        return Scene(
+            target,
+            patient.found,
+            value,
+            limits.noise if patient.limit.absolute else patient.limit.value,
+            self._at_hand(value) if value.content >= 0 else [],
+            loading.holdings(node, self._bench.links, self._ran),
+            self._padding,
+            patient.heard.softmaxes,
+            self._batch,
+        )
+
+    def _at_hand(self, value: Value) -> list[tuple[str, Array]]:
+        values = self._bench.recording.values[max(value.time - _RECENT, 0) : value.time]
+        return [(_name_of(other), other.load()) for other in reversed(data(values))]
+
+    @cached_property
+    def _steps(self) -> dict[Value, Step]:
+        wanted = [fault.mismatch.expected.value for fault in self._faults]
+        try:
+            return steps_to(wanted, self._trace.reproduced, self._reference, self._bench)
+        except ModelError as error:
+            reason = str(error).splitlines()[0]
+            self._search.notes.append(f"No known mistake could be tried on the reference. {reason}")
+            return {}
+
+    @cached_property
+    def _inputs(self) -> list[Array]:
+        return list(self._bench.feed.named_arrays(self._reference).values())
+
+    @cached_property
+    def _batch(self) -> int:
+        lengths = [shape[0] for shape in self._padding] + [len(a) for a in self._inputs if a.ndim]
+        return next(iter(lengths), 1)
+
+    @property
+    def _padding(self) -> dict[tuple[int, ...], Array]:
+        return self._bench.padding.masks
+
+
+def _name_of(value: Value) -> str:
+    maker = value.maker
+    if maker is None:
+        return "the model's input"
+    if any(made.content == value.content for made in maker.outputs.values()):
+        return f"the result of {maker.node.name or 'the model'}"
+    taker = next((call for call in maker.children if value in call.inputs.values()), None)
+    return f"the input of {taker.node.name}" if taker else "an earlier tensor"

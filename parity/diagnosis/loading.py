@@ -1,0 +1,72 @@
+"""Causes that the weights show without any input."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from parity.diagnosis.mistakes.weights import short, swapped
+from parity.formulas import rounded
+from parity.judging.culprits import Charge, Diagnosis
+from parity.pairing.fingerprints import Links
+from parity.records import Node, Weight
+from parity.runs.trace import Frame
+
+_LOAD = (
+    "Load it: load_param_into_net skips names that do not match without raising, and "
+    "parity.load_weights(reference, port, inputs) needs no names."
+)
+
+
+def holdings(node: Node, links: Links, ran: set[Node]) -> list[tuple[Weight, Weight | None]]:
+    """The cell's weights and those of parts that it never calls, each with the reference's twin."""
+    parts = (part for part in node.walk() if part is node or part not in ran)
+    return [
+        (weight, next((p.weight for p in links.partners.get(links[weight].digest, ())), None))
+        for part in parts
+        for weight in part.weights
+    ]
+
+
+def misplaced(frame: Frame, links: Links) -> Diagnosis | None:
+    due = [weight for call in frame.anchor.calls for weight in call.weights] if frame.anchor else []
+    names = {weight.name for weight in due}
+    for ours, twin in sorted(holdings(frame.node, links, set()), key=lambda pair: -pair[0].size):
+        fitting = [weight for weight in due if weight.size == ours.size]
+        if twin and twin.name not in names and fitting:
+            leaf = twin.name.rpartition(".")[2]
+            wanted = next((w for w in fitting if w.name.endswith(f".{leaf}")), fitting[0])
+            return Diagnosis("weight-swapped", *swapped(twin.name, wanted.name))
+    return None
+
+
+def lone(charge: Charge, links: Links) -> Diagnosis:
+    ours = [each.weight for each in charge.weights if each.side == "port"]
+    theirs = [each.weight for each in charge.weights if each.side == "reference"]
+    for found in _related(ours, theirs):
+        return found
+    if not ours:
+        leaf = theirs[0].name.rpartition(".")[2]
+        fix = "Build it with has_bias=True, and load the bias." if leaf == "bias" else _LOAD
+        return Diagnosis("weight-not-loaded", f"It lacks the reference's {leaf}.", fix)
+    leaf, constant = ours[0].name.rpartition(".")[2], links[ours[0]].constant
+    holds = "none of the reference's numbers" if constant is None else f"{constant:g} throughout"
+    part = next(each for each in charge.weights if each.weight is ours[0])
+    if part.missing < part.lines:
+        holds = "only a part of the reference's numbers"
+    fix = _LOAD if theirs else f"If the reference has no such weight, remove it. If it has: {_LOAD}"
+    return Diagnosis("weight-not-loaded", f"Its {leaf} holds {holds}.", fix)
+
+
+def _related(ours: list[Weight], theirs: list[Weight]) -> Iterator[Diagnosis]:
+    for own in ours:
+        for other in (other for other in theirs if other.size == own.size):
+            held, due = (np.sort(weight.read(), None) for weight in (own, other))
+            (name,) = short(other.name)
+            for dtype in ("float16", "bfloat16"):
+                if np.array_equal(held, rounded(due, dtype)):
+                    evidence = f"It holds the reference's {name} rounded to {dtype}."
+                    yield Diagnosis(
+                        "precision", evidence, "Convert and load the weights in float32."
+                    )

@@ -1,0 +1,40 @@
+"""The factor on attention scores."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+from parity.diagnosis.mistakes.attention import Attention, attentions
+from parity.diagnosis.mistakes.common import MOVES, factor_of, ratio
+from parity.diagnosis.scene import Mistake, Scene
+from parity.steps import Step
+
+
+def scale_of(scene: Scene, attention: Attention) -> float:
+    """The reference's, wherever it applies it."""
+    assert attention.products
+    total, step = attention.factor("query") * attention.factor("key"), attention.products
+    while users := [user for user in scene.users[step] if user.name in MOVES or factor_of(user)]:
+        step = users[0]
+        total *= factor_of(step) or 1
+    return total
+
+
+def scale(scene: Scene) -> Iterator[Mistake]:
+    for attention in scene.shared(attentions):
+        if not (products := attention.products):
+            continue
+        due = abs(scale_of(scene, attention))
+        _, heads, _, width = attention.part("query").shape
+        usual = [1, width**-0.5, (heads * width) ** -0.5, 1 / width, width**0.5, heads**-0.5, due]
+
+        def scaled(value: float, step: Step = products, due: float = due) -> dict[Step, object]:
+            return {step: step.value * (value / due)}
+
+        found = scene.fit(scaled, usual, log=True)  # type: ignore[arg-type]
+        if not math.isnan(found):
+            evidence = f"Its scores are scaled by {ratio(found)}, the reference's by {ratio(due)}."
+            fix = f"Multiply the scores by {ratio(due)}, once; a head is {width} wide."
+            fix = "Do not scale the scores." if due == 1 else fix
+            yield Mistake("attention-scale", evidence, fix, scaled(found))  # type: ignore[arg-type]

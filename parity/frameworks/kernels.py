@@ -1,0 +1,88 @@
+"""Stand between a MindSpore port and its kernels, from MindSpore 2.10 on."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+from unittest.mock import patch
+
+_IN_PLACE = ("add_", "sub_", "mul_", "div_", "clamp_", "masked_fill_")
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """One launch of an operator."""
+
+    name: str
+    arguments: list[Any]
+    launch: Callable[[list[Any]], Any]
+
+
+class Interception:
+    """While it is on, ``handle`` gives each operator's result."""
+
+    def __init__(self, handle: Callable[[Kernel], Any]) -> None:
+        self._handle = handle
+        self._is_paused = False
+
+    @contextmanager
+    def on(self) -> Iterator[None]:
+        import mindspore as ms
+
+        if not hasattr(ms, "MsDispatchMode"):
+            yield
+            return
+        dispatch = self._dispatch
+
+        class Mode(ms.MsDispatchMode):
+            def __ms_dispatch__(self, func: Any, args: Any, kwargs: Any = None) -> Any:
+                return dispatch(func, args, kwargs or {})
+
+        with Mode():
+            yield
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        before, self._is_paused = self._is_paused, True
+        try:
+            yield
+        finally:
+            self._is_paused = before
+
+    def _dispatch(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if self._is_paused:
+            return func(*args, **kwargs)
+        if len(args) == 3 and hasattr(args[0], "add_prim_attr"):  # the older kind of operator
+            return self._handle(
+                Kernel(func.name, list(args[2]), lambda given: func(*args[:2], tuple(given)))
+            )
+        return self._handle(Kernel(func.name, list(args), lambda given: func(*given, **kwargs)))
+
+
+def widened(tensor: Any) -> Any:
+    return tensor.float()
+
+
+@contextmanager
+def writing_in_place(ignored: Callable[[str], bool]) -> Iterator[None]:
+    """``ignored`` hears of each ``add_`` or the like that changed nothing, and says if it should."""
+
+    import mindspore as ms
+
+    def writing(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
+        def write(tensor: Any, *args: Any, **kwargs: Any) -> Any:
+            result = method(tensor, *args, **kwargs)
+            is_lost = not isinstance(tensor, ms.Parameter) and bool((result != tensor).any())
+            if is_lost and ignored(name):
+                tensor.copy_(result)
+            return result
+
+        return write
+
+    with ExitStack() as undo:
+        for name in _IN_PLACE:
+            if method := getattr(ms.Tensor, name, None):
+                undo.enter_context(patch.object(ms.Tensor, name, writing(name, method)))
+        yield

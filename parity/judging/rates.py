@@ -1,0 +1,124 @@
+"""Compare dropout rates, which evaluation mode hides, without a pass in training mode."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from parity.frameworks.adapter import Adapter
+from parity.judging.culprits import Diagnosis, Finding
+from parity.judging.source import locate
+from parity.records import Call, Node
+from parity.runs.bench import Bench
+from parity.runs.trace import Frame, Trace
+
+if TYPE_CHECKING:
+    from parity.frameworks.torch_side import TorchAdapter
+
+_SAME = 2e-3
+_SHAPE = (256, 4, 2, 2, 2)
+
+
+class _Rates:
+    """What each part of a model drops in training mode, measured once for parts that are alike."""
+
+    def __init__(self, model: Adapter) -> None:
+        self._model = model
+        self._known: dict[Any, float | None] = {}
+
+    def of(self, node: Node, rank: int = 3) -> float | None:
+        """None for a part that is no dropout."""
+        if node.children or node.weights or "drop" not in node.kind.__name__.lower():
+            return None
+        key = (node.kind, *self.numbers(node).items())
+        if key not in self._known:
+            self._known[key] = self._measured(self._model.parts[node], rank)
+        return self._known[key]
+
+    def numbers(self, node: Node) -> dict[str, float]:
+        attributes = vars(self._model.parts[node])
+        own = sorted(attributes.keys() - self._model.framework_attributes())
+        return {name: attributes[name] for name in own if type(attributes[name]) in (int, float)}
+
+    def stated(self, nodes: Iterable[Node]) -> set[float]:
+        """The rates that these parts keep in attributes, for a function to use."""
+        found = (item for node in nodes for item in self.numbers(node).items())
+        return {rate for name, rate in found if "drop" in name and "layerdrop" not in name}
+
+    def _measured(self, part: Any, rank: int) -> float | None:
+        model, before = self._model, part.training
+        try:
+            part.training = True
+            kept = model.to_numpy(part(model.from_numpy(np.ones(_SHAPE[:rank], np.float32))))
+        except Exception:  # it takes more than one tensor
+            return None
+        finally:
+            part.training = before
+        gain = float(kept.max())
+        is_dropout = np.isin(kept, (0, gain)).all() and (gain > 1 or kept.min() == gain)
+        return (1 - 1 / gain if gain else 1.0) if is_dropout else None
+
+
+def rate_findings(
+    bench: Bench, trace: Trace, reference: TorchAdapter
+) -> Iterator[tuple[Node, Finding]]:
+    """A dropout that the port leaves out altogether is no fault: it may be meant for inference."""
+    ours, theirs = _Rates(bench.port), _Rates(reference)
+    called = bench.anchors.calls_of
+    on_value: dict[int, list[tuple[Frame, float]]] = defaultdict(list)
+    for frame in trace.frames:
+        site = frame.inputs[0] if frame.inputs else None
+        rate = ours.of(frame.node, len(site.item.shape)) if site else None
+        if site and site.view and rate is not None:
+            content = site.view.value.content
+            if any(theirs.of(c.node) is not None for c in bench.anchors.consumers.get(content, ())):
+                on_value[content].append((frame, rate))
+                continue
+        if rate is None and frame.node.builtin and frame.counterparts:
+            rate = next(iter(ours.stated([frame.node])), None)
+        if rate is None or (site and site.failure):
+            continue
+        # The reference calls a function there, or a fused operator.
+        around = next((f.counterparts for f in frame.lineage() if f.span and f.counterparts), [])
+        nodes = [node for call in around[:1] for node in call.node.walk()]
+        rates = {node: found for node in nodes if (found := theirs.of(node)) is not None}
+        due = theirs.stated(nodes) | {r for node, r in rates.items() if not called.get(node)}
+        due |= set(rates.values()) if due and not _takes_scores(frame) else set()
+        if due and not any(abs(rate - other) <= _SAME for other in due) and (rate or len(due) == 1):
+            yield (
+                frame.node,
+                _finding(
+                    frame, rate, min(due, key=lambda r: min(abs(r - rate), abs(1 - r - rate)))
+                ),
+            )
+    for content, group in on_value.items():
+        yield from _on_one_value(group, bench.anchors.consumers[content], theirs)
+
+
+def _takes_scores(frame: Frame) -> bool:
+    return bool(frame.span) or len(frame.inputs[0].item.shape) == 4
+
+
+def _on_one_value(
+    group: list[tuple[Frame, float]], takers: list[Call], theirs: _Rates
+) -> Iterator[tuple[Node, Finding]]:
+    due = [rate for call in takers if (rate := theirs.of(call.node)) is not None]
+    kept = [math.prod(1 - rate for rate in rates) for rates in ([r for _, r in group], due)]
+    if abs(kept[0] - kept[1]) > _SAME:
+        for frame, rate in group:
+            is_spare = not rate and len(group) > len(due)
+            if not is_spare and not any(abs(rate - other) <= _SAME for other in due):
+                yield frame.node, _finding(frame, rate, max(due))
+
+
+def _finding(frame: Frame, rate: float, due: float) -> Finding:
+    evidence = f"In training mode it drops {rate * 100:.3g}%; the reference drops {due * 100:.3g}%."
+    fix = f"Use a rate of {due:.3g}, as in nn.Dropout(p={due:.3g})."
+    if abs(1 - due - rate) <= _SAME:
+        fix += " Without p=, the first argument is the share to keep."
+    place = locate(frame.node, frame, None, True)
+    return Finding("dropout", "", None, place, Diagnosis("dropout", evidence, fix))

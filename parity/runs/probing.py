@@ -1,0 +1,183 @@
+"""Try each paired norm and activation on inputs that the user's may not reach."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from parity.frameworks.adapter import invoke
+from parity.judging.measure import measure
+from parity.pairing.layouts import View
+from parity.records import Array, Call, Shape, Value
+from parity.result import Bound, Measurement
+from parity.runs.bench import Bench
+from parity.runs.trace import Frame, Trace
+from parity.runs.treatments import ExactKernels, Treatment
+
+if TYPE_CHECKING:
+    from parity.frameworks.torch_side import TorchAdapter
+
+_NORM_SPREADS = (1e-3, 3e2)
+"""Epsilon shows at the first. The squares of the second overflow float16."""
+_ACTIVATION_SPREADS = (2.0, 20.0)
+_SHORT = 3
+
+
+@dataclass
+class Probe:
+    """A cell and its counterpart, on one synthetic input."""
+
+    bench: Bench
+    reference: TorchAdapter
+    frame: Frame
+    call: Call
+    shape: Shape
+    spread: float
+
+    @property
+    def given(self) -> Array:
+        return _noise(self.shape) * np.float32(self.spread)
+
+    @property
+    def limit(self) -> Bound:
+        return self.bench.limits.own(self.frame.node, value=self._views[1].value)
+
+    def due(self) -> Value:
+        reference = self.reference
+        tensor = reference.from_numpy(self.given, reference.dtype)
+        array = reference.to_numpy(reference.parts[self.call.node](tensor))
+        return Value(lambda: array, array.shape, True, self.call, 0, -1)
+
+    def attempt(self, treatment: Treatment | None = None) -> Array:
+        """The cell's result, in the reference's layout."""
+        port, site = self.bench.port, self.frame.inputs[0]
+        first, last = self._views
+        is_whole = self.shape == first.value.shape
+        dtype = treatment.dtype_for(site.dtype) if treatment else site.dtype
+        tensor = port.from_numpy(first.restore(self.given) if is_whole else self.given, dtype)
+        cell, arguments = port.parts[self.frame.node], {site.slot[0]: tensor}
+        if treatment:
+            with port.held(), port.uncompiled(), treatment.applied():
+                array = port.to_numpy(invoke(cell, arguments))
+        else:
+            array = port.to_numpy(invoke(cell, arguments))
+        return last.align(array) if is_whole else array.reshape(self.shape)
+
+    def error(self, treatment: Treatment | None = None) -> Measurement | None:
+        """None if it is within the limit."""
+        ours, due, limit = self.attempt(treatment), self.due(), self.limit
+        theirs = due.load()
+        if np.abs(ours - theirs).max() <= limit.value * np.abs(theirs).mean():
+            return None
+        found = measure(ours, due)
+        return None if limit.admits(found) else found
+
+    @property
+    def _views(self) -> tuple[View, View]:
+        first, last = self.frame.inputs[0].view, self.frame.outputs[0].view
+        assert first and last
+        return first, last
+
+
+def failed_probes(
+    bench: Bench, trace: Trace, reference: TorchAdapter
+) -> Iterator[tuple[Probe, Measurement]]:
+    """At most one for each cell."""
+    frames = {frame.node: frame for frame in reversed(trace.frames) if _is_simple(frame)}
+    for frame in reversed(frames.values()):
+        if not (call := _counterpart(frame)):
+            continue
+        is_norm = bool(call.weights) or "norm" in call.node.kind.__name__.lower()
+        for spread in _NORM_SPREADS if is_norm else _ACTIVATION_SPREADS:
+            probe = Probe(bench, reference, frame, call, _shape(frame, call), spread)
+            if found := _failure(probe):
+                yield probe, found
+                break
+
+
+def _failure(probe: Probe) -> Measurement | None:
+    try:
+        found = probe.error()
+        if found is None:
+            return None
+
+        if not probe.error(ExactKernels(probe.bench.port)):
+            return None  # the kernel's doing, on numbers that the model does not meet
+        # The two may agree only at the shape that the model uses.
+        if not probe.frame.outputs[0].failure and not _agree_on_a_slice(probe):
+            return None
+        return None if _reference_fails_too(probe, found) else found
+    except Exception:  # either needs more than this one tensor, or its real shape
+        return None
+
+
+def _agree_on_a_slice(probe: Probe) -> bool:
+    class Slice(Probe):
+        @property
+        def given(self) -> Array:
+            whole = self._views[0].value.load()
+            return np.ascontiguousarray(whole[tuple(map(slice, self.shape))])
+
+    found = Slice(**vars(probe)).error()
+    return found is None or found.error < 100 * probe.limit.value
+
+
+def _reference_fails_too(probe: Probe, found: Measurement) -> bool:
+    """In half precision, its own code may overflow on such input."""
+    from parity.frameworks.torch_steps import in_half
+
+    dtype = probe.frame.inputs[0].dtype
+    if "float16" not in dtype:
+        return False
+    theirs = in_half(probe.reference.parts[probe.call.node], probe.given, dtype)
+    return 3 * measure(theirs, probe.due()).error >= found.error
+
+
+def _is_simple(frame: Frame) -> bool:
+    """A cell without parts or matrices that makes one tensor of another of its size."""
+    if frame.children or not frame.parent or len(frame.inputs) != 1 or frame.width != 0:
+        return False
+    if not frame.outputs or any(len(weight.shape) > 1 for weight in frame.node.weights):
+        return False
+    first, last = frame.inputs[0], frame.outputs[0]
+    if not (first.view and last.view and first.item.is_data) or len(first.slot) > 1:
+        return False
+    if first.failure or (frame.anchor and frame.anchor.misplaced):
+        return False
+    given, made = first.view.value, last.view.value
+    return given.shape == made.shape and given.content != made.content
+
+
+def _counterpart(frame: Frame) -> Call | None:
+    sides = [{site.view.value.content} for site in (*frame.inputs, *frame.outputs) if site.view]
+    for call in frame.counterparts:
+        theirs = [{v.content for v in side.values()} for side in (call.inputs, call.outputs)]
+        is_plain = all(weight.required and len(weight.shape) == 1 for weight in call.weights)
+        if theirs == sides and is_plain and not call.operator and not call.node.weighted_below:
+            return call
+    return None
+
+
+def _shape(frame: Frame, call: Call) -> Shape:
+    """The real one, cut short along the axes that are not channels if both sides lay it alike."""
+    view = frame.inputs[0].view
+    assert view
+    shape = view.value.shape
+    if view.layout.shape != shape or len(view.layout.split) > 1:
+        return shape
+    channels = {length for weight in call.weights for length in weight.shape}
+    is_kept = [length in channels for length in shape]
+    if not any(is_kept):
+        is_kept = [
+            axis == len(shape) - 1 or (axis == 1 and len(shape) > 3) for axis in range(len(shape))
+        ]
+    return tuple(n if kept else min(n, _SHORT) for n, kept in zip(shape, is_kept, strict=True))
+
+
+@lru_cache(maxsize=8)
+def _noise(shape: Shape) -> Any:
+    return np.random.default_rng(0).standard_normal(shape, np.float32)
