@@ -24,10 +24,16 @@ from parity.frameworks.attributes import snapshot
 from parity.frameworks.devices import Device
 from parity.judging.limits import Excuses, Limits, LimitTable, load_limits, select
 from parity.judging.verdict import Excused
+from parity.pairing.anchors import Pins
 from parity.pairing.explicit import PathMapping, resolve
 from parity.pairing.fingerprints import Links
+from parity.precision.noise import NoiseFloor
+from parity.precision.working import working_in
+from parity.records import Recording
 from parity.result import Environment, Result
 from parity.runs.bench import Bench
+from parity.runs.isolated import run_isolated
+from parity.runs.trace import Plan
 
 if TYPE_CHECKING:
     from parity.frameworks.mindspore_side import MindSporeAdapter
@@ -56,6 +62,7 @@ def compare(
     mapping: PathMapping | None = None,
     excuse: Excuses | None = None,
     mode: str | None = None,
+    dtype: object = None,
     diagnosers: Sequence[Diagnoser] = (),
     name: str | None = None,
     progress: Callable[[str], None] = lambda step: None,
@@ -66,10 +73,12 @@ def compare(
         reference: The torch module.
         port: The MindSpore cell.
         inputs: A mapping of keyword arguments or a tuple of positional ones, for both models.
-        limits: `Limit` rules, or TOML files of them, that override 1e-5 and 1e-4.
+        limits: `Limit` rules, or TOML files of them, that override the default limits.
         mapping: Port paths to reference paths, for pairs that must not be found automatically.
         excuse: What may be missing without failing the comparison.
         mode: ``"graph"`` or ``"pynative"``. By default, the one that MindSpore is in.
+        dtype: ``"float16"``, ``"bfloat16"`` or ``"float32"``, to which the port is cast for the
+            call. By default it runs as it is. Half precision is judged by a measured noise floor.
         diagnosers: Your own known mistakes, tried before parity's.
         name: What the result calls the port. By default, the name of its class.
         progress: Told of each step as it begins.
@@ -86,23 +95,42 @@ def compare(
     theirs, ours = TorchAdapter(reference), MindSporeAdapter(port)
     feed = Feed.of(inputs, (theirs, ours))
     causes = with_installed(diagnosers)
-    table = limit_table(limits, ours)
+    rules = load_limits(limits)
     excused = _resolve_excuses(excuse or Excuses(), theirs, ours)
     channels = {length for weight in theirs.tensors for length in weight.shape}
     padding = Padding(feed.named_arrays(theirs), channels)
     reset = snapshot(ours)
 
     with compiling.in_mode(mode), ExitStack() as undo:
+        working = undo.enter_context(working_in(dtype, theirs, ours, feed))
+        table = LimitTable(rules, ours.root, working.dtype, ours.device)
         progress("recording the reference")
-        bench = Bench(ours, feed, padding, table, Links(ours.tensors, theirs.tensors))
-        bench.load(record(theirs, feed, padding))
+        links = Links(ours.tensors, theirs.tensors, working.dtype if working.is_half else None)
+        bench = Bench(ours, feed, padding, table, links)
+        again: Callable[..., Recording] = partial(record, theirs, feed, padding)
+        bench.load(again())
         undo.callback(bench.unload)
         pins = resolve(mapping or {}, ours.root, theirs.root, bench.anchors.calls_of)
-        again = partial(record, theirs, feed, padding)
-        environment = partial(environment_of, theirs, ours)
+        if working.is_half:
+            progress(f"measuring the reference's error in {working.dtype}")
+            again = _measure_floor(bench, theirs, pins, again)
+        environment = partial(environment_of, theirs, ours, working.dtype)
         examination = Examination(bench, theirs, again, excused, causes, progress)
         result = examination.run(name or type(port).__name__, pins, environment, reset)
-    return replace(result, seconds=time.perf_counter() - started)
+    notes = [*result.notes, *working.notes]
+    return replace(result, notes=notes, seconds=time.perf_counter() - started)
+
+
+def _measure_floor(
+    bench: Bench, theirs: TorchAdapter, pins: Pins, again: Callable[..., Recording]
+) -> Callable[..., Recording]:
+    """Give the recorded values their noise. The result records again, with the same noise."""
+    floor = NoiseFloor(theirs, bench.feed, bench.limits.dtype)
+    floor.measure_free(bench.recording)
+    bench.limits = bench.limits.above(floor.largest)
+    floor.measure_isolated(bench.recording, run_isolated(bench, Plan(pins=pins)))
+    bench.limits = bench.limits.above(floor.largest)
+    return lambda *close_up: floor.mark(again(*close_up))
 
 
 def assert_parity(reference: Any, port: Any, inputs: Inputs, **options: Any) -> Result:
@@ -158,15 +186,11 @@ def _resolve_excuses(excuse: Excuses, theirs: TorchAdapter, ours: MindSporeAdapt
     )
 
 
-def limit_table(limits: Limits, ours: MindSporeAdapter) -> LimitTable:
-    return LimitTable(load_limits(limits), ours.root, ours.dtype or "float32", ours.device)
-
-
-def environment_of(theirs: TorchAdapter, ours: MindSporeAdapter) -> Environment:
+def environment_of(theirs: TorchAdapter, ours: MindSporeAdapter, dtype: str) -> Environment:
     loaded = (name for name in ("torch", "mindspore", "transformers") if name in sys.modules)
     return Environment(
         device=ours.device,
-        dtype=ours.dtype or "float32",
+        dtype=dtype,
         mode=ours.mode,
         reference_device=theirs.device,
         reference_dtype=theirs.dtype or "float32",

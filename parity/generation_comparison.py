@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from parity.capture.inputs import Feed, Inputs
-from parity.comparison import compare, environment_of, limit_table, require_models
+from parity.comparison import compare, environment_of, require_models
 from parity.generation.declaration import Decoder
 from parity.generation.distributions import check_distributions
 from parity.generation.generators import Builtin, Own, generator_of
@@ -21,8 +21,10 @@ from parity.generation.reading import NoDecoderError, read
 from parity.generation.schedules import Schedule, schedules_for
 from parity.generation.searches import SearchCheck
 from parity.generation.stepping import Stepper
-from parity.judging.limits import Excuses, Limits
+from parity.judging.limits import Excuses, Limits, LimitTable, load_limits
 from parity.pairing.explicit import PathMapping
+from parity.precision.decoding import noise_of_results
+from parity.precision.working import working_in
 from parity.result import Generation, Problem, Result
 
 
@@ -36,6 +38,7 @@ def compare_generation(
     mapping: PathMapping | None = None,
     excuse: Excuses | None = None,
     mode: str | None = None,
+    dtype: object = None,
     name: str | None = None,
     progress: Callable[[str], None] = lambda step: None,
 ) -> Result:
@@ -53,9 +56,13 @@ def compare_generation(
     require_models(reference, port)
     declared, name = Decoder.of(decoder), name or f"{type(port).__name__}-generation"
     theirs, ours = torch_side.TorchAdapter(reference), MindSporeAdapter(port)
-    feed, table = Feed.of(inputs, (theirs, ours)), limit_table(limits, ours)
-    forward = partial(compare, reference, port, limits=limits, mapping=mapping, excuse=excuse)
-    with compiling.in_mode(mode), torch_side.seeded(0):
+    feed, rules = Feed.of(inputs, (theirs, ours)), load_limits(limits)
+    precision = working_in(dtype, theirs, ours, feed)
+    with compiling.in_mode(mode), torch_side.seeded(0), precision as working:
+        table = LimitTable(rules, ours.root, working.dtype, ours.device)
+        options: dict[str, Any] = {"limits": rules, "mapping": mapping, "excuse": excuse}
+        half = working.dtype if working.is_half else None
+        forward = partial(compare, reference, port, dtype=half, **options)
         reading = read(theirs, feed, declared.ids)
         # Only transformers' caches are known to follow a convention.
         known = Decoder(cache=None if hasattr(reference, "can_generate") else False)
@@ -65,6 +72,10 @@ def compare_generation(
         with ours.uncompiled():
             generators = [generator_of(side, reading.vocabulary or 0) for side in sides]
             schedules = _schedules(reading.form, declared, sides, generators[1])
+            if half:
+                progress(f"measuring the reference's error in {half}")
+                wholes = [sides[0].arguments(schedule.whole) for schedule in schedules]
+                table = table.above(noise_of_results(theirs, wholes, half))
             check = LogitCheck(*sides, ours, schedules, table)
             report = check.report
             progress("feeding both sides the same tokens")
@@ -81,7 +92,7 @@ def compare_generation(
             if reading.vocabulary and report.passed:
                 progress("searching and sampling")
                 found = _decoded(generators, schedules[0], check)
-        environment = environment_of(theirs, ours)
+        environment = environment_of(theirs, ours, working.dtype)
         if environment.mode != "pynative" and report.passed:
             progress("compiling the first steps")
             with compiling.graphs_forgotten(ours.parts.values()):
@@ -95,7 +106,7 @@ def compare_generation(
         outputs=[],
         unpaired=[],
         problems=report.problems,
-        notes=report.notes,
+        notes=[*report.notes, *working.notes],
         seconds=time.perf_counter() - started,
         generation=found,
     )
@@ -167,5 +178,6 @@ def _decoded(generators: list[Builtin], schedule: Schedule, check: LogitCheck) -
             prompt if port.takes_padding else prompt.unpadded(), port, len(schedule.feeds)
         )
     sample = schedule.prompt if reference.stepper.form.has_encoder else schedule.whole.unpadded()
-    distributions = check_distributions(reference, port, sample.rows([0]).cut(stop=12), report)
+    sample = sample.rows([0]).cut(stop=12)
+    distributions = check_distributions(reference, port, sample, report, check.is_half)
     return Generation(report.steps, searches, distributions)

@@ -91,6 +91,15 @@ class Entry:
         return "float" in self.dtype
 
 
+@dataclass(frozen=True)
+class Noise:
+    """How far the reference is from itself in float32 when it runs in half precision."""
+
+    dtype: str
+    own: float
+    accumulated: float
+
+
 @dataclass(eq=False)
 class Value:
     """One tensor of the reference's run, stored once however many calls saw it."""
@@ -112,6 +121,8 @@ class Value:
     parts: tuple[Value, ...] = ()
     """The recorded values that it was cut or joined from, if it was not recorded itself."""
     cache: dict[str, Any] = field(default_factory=dict)
+    noise: Noise | None = None
+    """Set where the port is judged in half precision."""
     assemble: Callable[[list[Array]], Array] | None = None
     """Makes it of the numbers of its parts."""
 
@@ -174,12 +185,12 @@ class Moments:
         visible = [] if hidden is None else [array[~np.broadcast_to(hidden, array.shape)]]
         return [cls.of(part) for part in (array, *visible)]
 
-    def near(self, other: Moments) -> bool:
-        slack = SAME_MOMENTS * self.rms
+    def near(self, other: Moments, within: float = SAME_MOMENTS) -> bool:
+        slack = within * self.rms
         return (
             abs(self.rms - other.rms) <= slack
             and abs(self.mean - other.mean) <= slack
-            and abs(self.peak - other.peak) <= 10 * max(slack, SAME_MOMENTS * abs(self.peak))
+            and abs(self.peak - other.peak) <= 10 * max(slack, within * abs(self.peak))
         )
 
 

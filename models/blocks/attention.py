@@ -82,9 +82,9 @@ class Attention(nn.Cell):
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None) -> Tensor:
         scores = ops.matmul(query, self.for_each_head(key).swapaxes(-1, -2)) * self.scale
-        if bias is not None:
-            scores = scores + bias.astype(scores.dtype)
-        context = ops.matmul(self.dropout(ops.softmax(scores, -1)), self.for_each_head(value))
+        scores = scores.astype(ms.float32)  # in float16 the bias would be -inf
+        weights = ops.softmax(scores if bias is None else scores + bias, -1).astype(value.dtype)
+        context = ops.matmul(self.dropout(weights), self.for_each_head(value))
         batch, _, length, _ = context.shape
         return self.output(context.transpose(0, 2, 1, 3).reshape(batch, length, -1))
 

@@ -35,7 +35,7 @@ class RMSNorm(nn.Cell):
     def construct(self, x: Tensor) -> Tensor:
         wide = x.astype(ms.float32)  # the squares overflow float16
         scale = ops.rsqrt(ops.mean(wide * wide, -1, True) + self.epsilon)
-        return (wide * scale).astype(x.dtype) * self.weight
+        return (wide * scale).astype(self.weight.dtype) * self.weight
 
 
 class FeedForward(nn.Cell):

@@ -4,6 +4,7 @@ import math
 from functools import partial
 from typing import Any
 
+import mindspore as ms
 import numpy as np
 from mindspore import Tensor, nn, ops
 from numpy.typing import NDArray
@@ -72,6 +73,8 @@ class EncoderBlock(Block):
             dropout,
             norm_first=True,
         )
+        # Its results pass 65504 in trained models, so the reference keeps it in float32 too.
+        self.feed_forward.down.to_float(ms.float32)
 
 
 class DecoderBlock(EncoderBlock):

@@ -4,6 +4,8 @@ Every mask is a float one. MindSpore turns a boolean mask into -inf, and a row o
 other samples in its CPU softmax. Beside a float mask, it adds a boolean one as 1 and hides nothing.
 """
 
+from typing import Any
+
 import mindspore as ms
 import numpy as np
 from mindspore import Tensor, nn, ops
@@ -12,8 +14,9 @@ from ..blocks import BLOCKED
 from .config import TranslationConfig
 
 
-def additive(visible: Tensor) -> Tensor:
-    return (1.0 - visible.astype(ms.float32)) * BLOCKED
+def additive(visible: Tensor, dtype: Any = ms.float32) -> Tensor:
+    """Float16 ends at 65504, and attention adds two masks."""
+    return (1.0 - visible.astype(dtype)) * (-1e4 if dtype == ms.float16 else BLOCKED)
 
 
 class Embeddings(nn.Cell):
@@ -28,7 +31,8 @@ class Embeddings(nn.Cell):
         self.waves = Tensor(waves[:, : config.width], ms.float32)
 
     def construct(self, ids: Tensor) -> Tensor:
-        return self.dropout(self.words(ids) * self.scale + self.waves[: ids.shape[1]])
+        x = self.words(ids) * self.scale
+        return self.dropout(x + self.waves[: ids.shape[1]].astype(x.dtype))
 
 
 class Translation(nn.Cell):
@@ -51,14 +55,15 @@ class Translation(nn.Cell):
         decoder_input_ids: Tensor,
         decoder_attention_mask: Tensor | None = None,
     ) -> Tensor:
-        positions, padding = ops.arange(decoder_input_ids.shape[1]), additive(attention_mask)
+        dtype, positions = self.head.weight.dtype, ops.arange(decoder_input_ids.shape[1])
+        padding = additive(attention_mask, dtype)
         target_padding = (
-            None if decoder_attention_mask is None else additive(decoder_attention_mask)
+            None if decoder_attention_mask is None else additive(decoder_attention_mask, dtype)
         )
         x = self.transformer(
             self.relaid(self.source_embeddings(input_ids)),
             self.relaid(self.target_embeddings(decoder_input_ids)),
-            tgt_mask=additive(positions[None, :] <= positions[:, None]),
+            tgt_mask=additive(positions[None, :] <= positions[:, None], dtype),
             src_key_padding_mask=padding,
             tgt_key_padding_mask=target_padding,
             memory_key_padding_mask=padding,

@@ -11,8 +11,10 @@ from typing import Any
 import numpy as np
 
 from parity import trees
+from parity.capture.masks import is_mask
 from parity.errors import UsageError, suggest
 from parity.frameworks.adapter import Adapter, Arguments, invoke
+from parity.precision.formats import FLOAT16_MASK, LARGEST_FLOAT16, UNITS
 from parity.records import Array
 
 Inputs = Mapping[str, Any] | Sequence[Any]
@@ -60,6 +62,12 @@ class Feed:
 
         return cls(trees.rebuild(arguments, hold))
 
+    @property
+    def dtype(self) -> str | None:
+        """The half precision that the inputs came in, which a model without weights takes."""
+        given = (leaf.dtype for _, leaf in trees.leaves(self.arguments, _Given))
+        return next((dtype for dtype in given if dtype in UNITS), None)
+
     def arrays(self) -> Arguments:
         def bare(_: trees.Slot, leaf: Any) -> Any:
             return leaf.array if isinstance(leaf, _Given) else leaf
@@ -75,7 +83,12 @@ class Feed:
             dtype = leaf.dtype
             if "float" in dtype:
                 dtype = adapter.dtype or ("float32" if dtype == "float64" else dtype)
-            return adapter.from_numpy(leaf.array, dtype)
+            array = leaf.array
+            if dtype == "float16" and is_mask(array):  # a finite mask must stay finite
+                array = np.where(
+                    np.isfinite(array) & (array < -LARGEST_FLOAT16), FLOAT16_MASK, array
+                )
+            return adapter.from_numpy(array, dtype)
 
         return dict(trees.rebuild(self.arguments, convert))
 

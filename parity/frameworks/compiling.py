@@ -128,12 +128,19 @@ def compiled_anew(cells: Collection[Any], strictly: bool) -> Iterator[None]:
 
     ``strictly``: refuse whatever would be left to the interpreter.
     """
+    level = str(ms.STRICT if strictly else ms.LAX)
+    with set_aside(cells), _variable("MS_DEV_JIT_SYNTAX_LEVEL", level):
+        yield
+
+
+@contextmanager
+def set_aside(cells: Collection[Any]) -> Iterator[None]:
+    """The cells' earlier graphs are not found meanwhile, nor the new ones afterwards."""
     phases, suffix = [(cell, cell._phase) for cell in cells], f"tapped{next(_COMPILES)}"
     try:
         for cell, phase in phases:
             cell._phase = f"{phase}_{suffix}"
-        with _variable("MS_DEV_JIT_SYNTAX_LEVEL", str(ms.STRICT if strictly else ms.LAX)):
-            yield
+        yield
     finally:
         for cell, phase in phases:
             cell._phase = phase

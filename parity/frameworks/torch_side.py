@@ -88,6 +88,8 @@ class TorchAdapter(Adapter):
         held = (tensor.device for weight, tensor in self.tensors.items() if weight.required)
         self._device = next(held, torch.device("cpu"))
         self._weights = {id(tensor): weight for weight, tensor in self.tensors.items()}
+        self.rounded_tables: dict[Weight, str] = {}
+        """The buffers that were raised to float32, with the dtype that had rounded them."""
 
     @property
     def device(self) -> str:

@@ -6,7 +6,7 @@ is tested against its probability. Two random samples are never held to be equal
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -27,16 +27,22 @@ _CALLS = 32
 """With small batches, drawing stops after this many calls, once there are the fewest draws."""
 _MOST_LOGITS = 1 << 22
 """How many logits one call of ``generate`` is made to sample from."""
+_FURTHEST = 0.05
+"""In half precision: the most probability that rounding inside a sampler may move."""
 _SURPRISE = 25.0
 """A right sampler exceeds it for one token with a chance below e to the minus this (Chernoff)."""
 
 
 def check_distributions(
-    reference: Builtin, port: Builtin, prompt: Prompt, report: Report
+    reference: Builtin, port: Builtin, prompt: Prompt, report: Report, is_half: bool = False
 ) -> list[Distribution]:
-    """``prompt`` is one row without padding."""
+    """``prompt`` is one row without padding.
+
+    In half precision the logits' rounding, which has been judged, moves much probability at a low
+    temperature. So the port may instead sample as it should from its own logits.
+    """
     oracle, builtin = Builtin(reference.stepper), Builtin(port.stepper)
-    logits = oracle.logits(prompt).astype(np.float64)
+    logits = (builtin if is_half else oracle).logits(prompt).astype(np.float64)
     found = []
     for options in _trials(logits, prompt.tokens):
         ours = port if port.takes(options) else builtin
@@ -47,17 +53,23 @@ def check_distributions(
         due, ours_exact = theirs.distribution(prompt, options), ours.distribution(prompt, options)
         if due is None:
             due = distribution(logits, prompt.tokens, options)[0]
+        dues = [distribution(logits, prompt.tokens, options)[0]] * is_half + [due]
         if ours_exact is not None:
             limit = report.noise * options.repetition_penalty / options.temperature + 1e-6
-            found.append(_read(options, ours, due, ours_exact, limit))
+            limit = min(limit, _FURTHEST) if is_half else limit
+            found.append(_best(_read(options, ours, one, ours_exact, limit) for one in dues))
         else:
             counts = _drawn(ours, prompt, options, len(due))
-            found.append(_tested(options, counts, due))
+            found.append(_best(_tested(options, counts, one) for one in dues))
             if not found[-1].passed and theirs.distribution(prompt, options) is None:
                 # The reference's own sampler may not mean by these options what transformers does.
                 found[-1] = _tested(options, counts, due, _drawn(theirs, prompt, options, len(due)))
     report.problems += [Problem("distribution", _sentence(d)) for d in found if not d.passed]
     return found
+
+
+def _best(found: Iterable[Distribution]) -> Distribution:
+    return max(found, key=lambda one: one.passed)
 
 
 def _trials(logits: Array, tokens: Array) -> Iterator[Options]:

@@ -59,6 +59,7 @@ class LogitCheck:
         limits: LimitTable,
     ) -> None:
         self.limit = limits.accumulated(adapter.root)
+        self.is_half = limits.is_half
         self.report = Report()
         self.is_like_full = True
         """Whether the reference's cached steps are those of its full pass."""

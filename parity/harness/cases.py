@@ -52,7 +52,10 @@ class Settings:
         return cls(*devices, rules, check_mode(mode), check_dtype(dtype))
 
     def require_devices(self) -> None:
-        """Raise if a device is absent. A run on the CPU imports no framework here."""
+        """Raise if a device is absent, or lacks the dtype.
+
+        A run on the CPU imports no framework here, unless it is in bfloat16.
+        """
         if self.device.kind != "cpu":
             from parity.frameworks import mindspore_side
 
@@ -61,6 +64,11 @@ class Settings:
             from parity.frameworks import torch_side
 
             torch_side.find_device(self.reference_device)
+        if self.dtype == "bfloat16":
+            from parity.frameworks import half_mindspore
+
+            self.use_devices()
+            half_mindspore.require_matmul(self.dtype)
 
     def use_devices(self) -> None:
         """Set up this process. It must come before any port is imported."""
@@ -176,6 +184,7 @@ class Case:
             "limits": [*load_limits(declared.limits), *settings.limits],
             "mapping": declared.mapping,
             "excuse": declared.excuse,
+            "dtype": settings.dtype,
             "progress": progress,
         }
         threads = torch_side.one_thread() if settings.device.kind == "cpu" else nullcontext()

@@ -10,15 +10,19 @@ from collections import defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack
 from glob import escape
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from parity.frameworks.adapter import Adapter
 from parity.judging.limits import Limit
 from parity.judging.measure import measure
+from parity.precision.formats import UNITS, nudged
 from parity.records import Call, Recording
 from parity.result import ACCUMULATED_LIMIT, OWN_LIMIT, Result, passing_limit
 from parity.runs.trace import Trace
+
+if TYPE_CHECKING:
+    from parity.frameworks.torch_side import TorchAdapter
 
 _FACTOR = 4
 _LARGEST = 1e-2
@@ -28,11 +32,13 @@ _REASON = "The reference moves by {:.1e} there when the last bit of its tables d
 def rounding_limits(
     result: Result,
     trace: Trace,
-    reference: Adapter,
+    reference: TorchAdapter,
     recording: Recording,
     record: Callable[[], Recording],
 ) -> list[Limit]:
     """Limits for the cells that use such a table, if they have failed by little."""
+    if result.environment.dtype in UNITS:  # the noise floor has measured it
+        return []
     users = {}
     for site in trace.failures:
         assert site.failure
@@ -76,7 +82,7 @@ def _uses_table(call: Call) -> bool:
 
 
 def _spreads(
-    reference: Adapter, recording: Recording, record: Callable[[], Recording]
+    reference: TorchAdapter, recording: Recording, record: Callable[[], Recording]
 ) -> dict[int, float]:
     """By the index of each call: how far its result moves."""
     with ExitStack() as undo:
@@ -84,12 +90,14 @@ def _spreads(
             if not weight.required and reference.dtype_of(tensor) == "float32":
                 table = weight.read().copy()
                 undo.callback(reference.overwrite, weight, table)
-                reference.overwrite(weight, np.asarray(table * np.float32(1 + 2**-23)))
-        nudged = record()
-        undo.callback(nudged.release)
+                dtype = reference.rounded_tables.get(weight)
+                moved_table = nudged(table, dtype) if dtype else table * np.float32(1 + 2**-23)
+                reference.overwrite(weight, np.asarray(moved_table))
+        again = record()
+        undo.callback(again.release)
         calls = (call for call in recording.calls if not call.operator)
         spreads: dict[int, float] = defaultdict(float)
-        for call, other in zip(calls, nudged.calls, strict=False):
+        for call, other in zip(calls, again.calls, strict=False):
             for slot, value in call.outputs.items():
                 moved = other.outputs.get(slot)
                 if moved and value.floating and moved.shape == value.shape:

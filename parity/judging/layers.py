@@ -8,6 +8,7 @@ from typing import Literal
 
 from parity.judging.blame import Fault
 from parity.judging.measure import exact
+from parity.pairing.layouts import value_of
 from parity.records import Call, Node, Value
 from parity.result import DIFFERENT_BEHAVIOUR, Bound, Layer, Measurement, Unpaired
 from parity.runs.bench import Bench
@@ -29,10 +30,10 @@ def layer_records(
     blamed: dict[Frame, list[Fault]] = defaultdict(list)
     for fault in faults:
         blamed[fault.culprit].append(fault)
-    admitted: dict[Frame, list[Measurement]] = defaultdict(list)
+    admitted: dict[Frame, list[Fault]] = defaultdict(list)
     for fault in tolerated:
         if (found := fault.mismatch.measurement) and not found.non_finite:
-            admitted[fault.culprit].append(found)
+            admitted[fault.culprit].append(fault)
     limits = bench.limits
     layers = {}
     for frame in _in_order_of_return(trace.frames[:1]):
@@ -41,14 +42,25 @@ def layer_records(
         if not shown and frame not in blamed:
             continue
         own: list[Judged] = [
-            (f.mismatch.measurement, limits.own(node)) for f in blamed.get(frame, ())
+            (f.mismatch.measurement, limits.own(node, value=f.mismatch.expected.value))
+            for f in (*blamed.get(frame, ()), *admitted.get(frame, ()))
         ]
-        own += [(found, limits.own(node)) for found in admitted.get(frame, ())]
-        own += [(item.own, item.limit or limits.own(node)) for item in frame.made if item.own]
+        own += [
+            (item.own, item.limit or limits.own(node, value=value_of(item.view)))
+            for item in frame.made
+            if item.own
+        ]
         if not own:  # it only hands on what its parts made
-            own += [(exact(site.error), limits.own(node)) for site in shown[:1] if site.error]
+            own += [
+                (exact(site.error), limits.own(node, value=value_of(site.view)))
+                for site in shown[:1]
+                if site.error
+            ]
         accumulated: list[Judged] = [
-            (free.measurements[site], limits.accumulated(node, site.item.cell))
+            (
+                free.measurements[site],
+                limits.accumulated(node, site.item.cell, value=value_of(site.view)),
+            )
             for site in shown
             if site in free.measurements
         ]

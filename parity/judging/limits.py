@@ -13,7 +13,9 @@ from typing import Any
 from parity.errors import DeviceError, UsageError, suggest
 from parity.files import read_toml
 from parity.frameworks.devices import Device
-from parity.records import Node, Value
+from parity.precision.bounds import accumulated_bound, own_bound
+from parity.precision.formats import UNITS
+from parity.records import Node, Noise, Value
 from parity.result import ACCUMULATED_LIMIT, OWN_LIMIT, Bound
 
 OWN = Bound(OWN_LIMIT)
@@ -117,8 +119,17 @@ def _rule(table: dict[str, Any], place: str) -> Limit:
 class LimitTable:
     """The rules, resolved for the cells of one port on one device and dtype."""
 
-    def __init__(self, rules: Iterable[Limit], root: Node, dtype: str, device: str) -> None:
-        self._rules, self._root, self._dtype, self._device = list(rules), root, dtype, device
+    def __init__(
+        self,
+        rules: Iterable[Limit],
+        root: Node,
+        dtype: str,
+        device: str,
+        floor: Noise | None = None,
+    ) -> None:
+        """``floor``: in half precision, the noise of whatever has none of its own."""
+        self._rules, self._root, self.dtype, self._device = list(rules), root, dtype, device
+        self._floor = floor or (Noise(dtype, 0.0, 0.0) if dtype in UNITS else None)
         nodes = list(root.walk())
         self._own: dict[Node | None, Bound] = {None: OWN}
         self._accumulated: dict[Node | None, Bound] = {None: ACCUMULATED}
@@ -139,7 +150,14 @@ class LimitTable:
 
     def preceded_by(self, rules: Iterable[Limit]) -> LimitTable:
         """With measured rules, which the user's override."""
-        return LimitTable([*rules, *self._rules], self._root, self._dtype, self._device)
+        return LimitTable([*rules, *self._rules], self._root, self.dtype, self._device, self._floor)
+
+    def above(self, floor: Noise) -> LimitTable:
+        return LimitTable(self._rules, self._root, self.dtype, self._device, floor)
+
+    @property
+    def is_half(self) -> bool:
+        return self._floor is not None
 
     def is_default(self, *nodes: Node | None, accumulated: bool = False) -> bool:
         """Whether no rule sets this limit."""
@@ -147,17 +165,29 @@ class LimitTable:
         return bound is (ACCUMULATED if accumulated else OWN)
 
     def own(self, *nodes: Node | None, value: Value | None = None) -> Bound:
-        """The limit of the first of these cells that has a rule, or the general one."""
-        return _first(self._own, nodes)
+        """The limit of the first of these cells that has a rule, or the general one.
+
+        In half precision the general one depends on the reference's ``value`` that is due.
+        """
+        bound = _first(self._own, nodes)
+        return own_bound(value, self._floor) if self._floor and bound is OWN else bound
 
     def accumulated(self, *nodes: Node | None, value: Value | None = None) -> Bound:
-        return _first(self._accumulated, nodes)
+        bound = _first(self._accumulated, nodes)
+        if self._floor and bound is ACCUMULATED:
+            return accumulated_bound(value, self._floor)
+        return bound
 
     @property
     def noise(self) -> float:
         """Two tensors this close are the same quantity."""
+        return self.noise_of(None)
+
+    def noise_of(self, value: Value | None) -> float:
+        """A tensor this close to the value is that value."""
         general = self._own[None]
-        return OWN.value if general.absolute else min(max(general.value, OWN.value), 1e-2)
+        least = own_bound(value, self._floor).value if self._floor else OWN.value
+        return least if general.absolute else max(min(general.value, 1e-2), least)
 
 
 def _first(table: dict[Node | None, Bound], nodes: Iterable[Node | None]) -> Bound:

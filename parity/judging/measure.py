@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from parity.chunks import CHUNK, row_chunks
+from parity.precision.formats import FLOAT16_MASK
 from parity.records import Array, Shape, Value
 from parity.result import Measurement
 
@@ -17,6 +18,7 @@ BLOCKED = -1e3
 """The port agrees with a masked score if its own is at or below this."""
 
 _ORDINARY = 1e6
+_NEAR_MASK, _NEAR_LEAST = 9e3, 6.5e4
 _POSITIONS, _CHANNELS = 10, 4
 
 
@@ -50,7 +52,7 @@ def measure(port: Array, value: Value) -> Measurement:
             found = _compare(port, reference, profile, shape)
             if math.isfinite(found.error) and math.isfinite(found.hidden_error):
                 return found
-        return _measure_with_care(port, reference, hidden, shape, value.floating)
+        return _measure_with_care(port, reference, hidden, shape, value)
 
 
 def _prepared(value: Value) -> _Profile | None:
@@ -62,13 +64,15 @@ def _prepared(value: Value) -> _Profile | None:
             rows = None if hidden is None else np.broadcast_to(hidden[..., 0], shape[:-1]).ravel()
             with np.errstate(all="ignore"):
                 profile = _profile(reference.reshape(-1, shape[-1]), rows)
+        if profile and value.noise and profile.scale > _NEAR_MASK:
+            profile = None if _half_masked(reference).any() else profile
         value.cache["profile"] = profile if profile and 1e-15 < profile.scale < -MASKED else None
     found: _Profile | None = value.cache["profile"]
     return found
 
 
 def holds_masked_scores(value: Value) -> bool:
-    return not _prepared(value) and bool(_masked_scores(value.load().real).any())
+    return not _prepared(value) and bool(_masked_scores(value.load().real, value).any())
 
 
 def exact(measurement: Measurement) -> Measurement:
@@ -87,16 +91,16 @@ def exact(measurement: Measurement) -> Measurement:
 
 
 def _measure_with_care(
-    port: Array, reference: Array, hidden: Array | None, shape: Shape, floating: bool
+    port: Array, reference: Array, hidden: Array | None, shape: Shape, value: Value
 ) -> Measurement:
     """In float64, for integers, NaN, infinities, masked scores and hidden columns."""
-    unequal = port != reference
+    unequal, floating = port != reference, value.floating
     port, reference = port.astype(np.float64), reference.astype(np.float64)
     unseen = np.broadcast_to(False if hidden is None else hidden, shape).reshape(port.shape)
     special = ~np.isfinite(reference) | ~np.isfinite(port)
     same = ~unequal | (np.isnan(port) & np.isnan(reference))
     if floating:
-        masked = _masked_scores(reference)
+        masked = _masked_scores(reference, value)
         same |= masked & (port <= BLOCKED)
         special |= masked
     wrong = special & ~same
@@ -136,9 +140,18 @@ def _measure_with_care(
     return found
 
 
-def _masked_scores(reference: Array) -> Array:
+def _half_masked(reference: Array) -> Array:
+    """Code for float16 masks with -1e4 or with -65504, beside scores that are far smaller."""
+    masked = (np.abs(reference - FLOAT16_MASK) < -BLOCKED / 2) | (reference < -_NEAR_LEAST)
+    is_alone = np.abs(reference[~masked]).max(initial=0) < -BLOCKED / 2 and not masked.all()
+    return masked & is_alone  # type: ignore[no-any-return]
+
+
+def _masked_scores(reference: Array, value: Value) -> Array:
     """Hugely negative elements among ordinary ones. Among other huge ones they are just numbers."""
     masked = reference <= MASKED
+    if value.noise:
+        masked |= _half_masked(reference)
     others = np.abs(reference[~masked & np.isfinite(reference)])
     return masked if others.size and others.max() < _ORDINARY else np.isneginf(reference)
 

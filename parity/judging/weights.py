@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 from parity.pairing.fingerprints import Fingerprint, Links
+from parity.precision.formats import rounded
 from parity.records import Node, Recording, Weight
 from parity.runs.trace import Trace
 
@@ -56,7 +57,7 @@ def lone_weights(
                     missing, lines = links.missing_lines(mark)
                     if missing:
                         yield node, weight, missing, lines
-                elif surplus[mark.constant] and not _all_hold(partners[node], mark.constant):
+                elif surplus[mark.constant] and not _all_hold(partners[node], mark.constant, links):
                     yield node, weight, 1, 1
 
     def should_hold(module: Node, weight: Weight) -> Sequence[Node | None]:
@@ -68,7 +69,7 @@ def lone_weights(
             cell
             for cell in cells
             if not any(mark.digest in links.linked(own) for own in cell.weights)
-            and not (mark.constant is not None and _all_hold([cell], mark.constant))
+            and not (mark.constant is not None and _all_hold([cell], mark.constant, links))
         ]
         return [c for c in lacking or cells if c in failed] or lacking or cells[:1] or (None,)
 
@@ -93,11 +94,11 @@ def _constants(marks: list[Fingerprint]) -> Counter[float]:
     return counts
 
 
-def _all_hold(nodes: list[Node], number: float) -> bool:
+def _all_hold(nodes: list[Node], number: float, links: Links) -> bool:
     """Whether each has a weight filled with this number, or a fused vector partly so."""
 
     def holds(weight: Weight) -> bool:
-        array = weight.read()
+        array = rounded(weight.read(), links.dtype)
         return bool((array == number).mean() > (0.05 if array.ndim == 1 else 0.999))
 
     return bool(nodes) and all(any(map(holds, node.weights)) for node in nodes)

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from parity.precision.formats import FLOAT16_MASK, LARGEST_FLOAT16
 from parity.records import Array, Shape, Value
 
 
@@ -26,7 +27,8 @@ def intended_mask(mask: Array, recorded: Iterable[Value]) -> Array | None:
     if (blocked == ours).all():
         return None
     if _is_additive(mask):
-        return np.where(blocked, np.where(ours, mask, -1e9), 0).astype(mask.dtype)
+        fill = mask.min() if -LARGEST_FLOAT16 <= mask.min() <= FLOAT16_MASK else -1e9
+        return np.where(blocked, np.where(ours, mask, fill), 0).astype(mask.dtype)
     return np.where(blocked == ours, mask, mask == 0).astype(mask.dtype)
 
 

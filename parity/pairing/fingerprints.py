@@ -14,6 +14,7 @@ from operator import xor
 import numpy as np
 
 from parity.chunks import CHUNK, row_chunks
+from parity.precision.formats import rounded
 from parity.records import Array, Weight
 
 Digest = tuple[int, int, int]
@@ -23,8 +24,10 @@ _SHARED, _CONTAINED = 0.25, 0.98
 
 
 class Fingerprint:
-    def __init__(self, weight: Weight) -> None:
+    def __init__(self, weight: Weight, dtype: str | None = None) -> None:
+        """``dtype``: the half precision to which the numbers are rounded first."""
         self.weight = weight
+        self._dtype = dtype
         self.is_matrix = sum(length > 1 for length in weight.shape) > 1
         self.axes = (0, 1) if self.is_matrix else (0,)
         matrix = self._matrix()
@@ -45,7 +48,7 @@ class Fingerprint:
         return tuple(np.sort(lines[lines != 0]) for lines in self.lines)
 
     def _matrix(self) -> Array:
-        array = np.ascontiguousarray(self.weight.read(), np.float32)
+        array = np.ascontiguousarray(rounded(self.weight.read(), self._dtype))
         return array.reshape(next((length for length in array.shape if length > 1), 1), -1)
 
 
@@ -103,7 +106,10 @@ def find_lines(wanted: Array, among: Array) -> Array:
 class Links:
     """Which of the reference's weights share their numbers with each of the port's."""
 
-    def __init__(self, port: Iterable[Weight], reference: Iterable[Weight]) -> None:
+    def __init__(
+        self, port: Iterable[Weight], reference: Iterable[Weight], dtype: str | None = None
+    ) -> None:
+        self.dtype = dtype
         self._prints: dict[Weight, Fingerprint] = {}
         self.port = [self[weight] for weight in port]
         self.reference = [self[weight] for weight in reference]
@@ -121,7 +127,7 @@ class Links:
 
     def __getitem__(self, weight: Weight) -> Fingerprint:
         if weight not in self._prints:
-            self._prints[weight] = Fingerprint(weight)
+            self._prints[weight] = Fingerprint(weight, self.dtype)
         return self._prints[weight]
 
     def linked(self, weight: Weight) -> list[Digest]:

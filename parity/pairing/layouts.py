@@ -56,6 +56,10 @@ class View:
         return aligned.reshape(layout.shape)
 
 
+def value_of(view: View | None) -> Value | None:
+    return view.value if view else None
+
+
 @lru_cache(maxsize=4096)
 def layouts(port: Shape, reference: Shape) -> tuple[Layout, ...]:
     """Every way to get from one shape to the other by moving, splitting or merging whole axes.

@@ -98,13 +98,13 @@ class Search:
                 matches += zip(distances[:, 0].tolist(), views, strict=True)
         return matches
 
-    def holds_same_numbers(self, moments: Moments) -> bool:
+    def holds_same_numbers(self, moments: Moments, within: float = SAME_MOMENTS) -> bool:
         """Whether some operator of the reference gave these numbers, in whatever arrangement."""
         start, end = (
             bisect_left(self._moments, moments.rms * (1 + slack), key=lambda known: known.rms)
-            for slack in (-SAME_MOMENTS, SAME_MOMENTS)
+            for slack in (-within, within)
         )
-        return any(map(moments.near, self._moments[start:end]))
+        return any(moments.near(known, within) for known in self._moments[start:end])
 
     def _shelf(self, value: Value) -> _Shelf:
         key = (value.shape, value.hidden is None)

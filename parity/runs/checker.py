@@ -15,14 +15,14 @@ from parity.pairing.attention_masks import intended_mask
 from parity.pairing.channels import broadcast
 from parity.pairing.layouts import Layout, View, layouts
 from parity.pairing.search import Match
+from parity.precision.formats import overflows
 from parity.records import Array, Moments, Shape, Value
 from parity.result import DIFFERENT_BEHAVIOUR, Measurement
 from parity.runs.bench import Bench
+from parity.runs.tolerances import Tolerances
 from parity.runs.trace import Frame, Item, Mismatch, Side, Site, Trace
 from parity.trees import Slot
 
-_PROBED = 30
-"""A few probed elements may be this many times further off than the whole tensor."""
 _TRIES = 3
 
 
@@ -45,7 +45,9 @@ class Checker:
         self._bench = bench
         self._search = bench.search
         self._trace = trace
-        self._noise = bench.limits.noise
+        self._noise = bench.limits.noise_of
+        self._tolerance = Tolerances(bench.limits)
+        self._has_overflowed = False
         self._items: dict[tuple[Shape, bytes], Item] = {}
         self._usual: dict[tuple[Shape, Shape | None], Layout] = {}
         self.time = 0
@@ -60,7 +62,9 @@ class Checker:
             aligned = item.view.align(array)
             if not identical(np.asarray(aligned, order="C"), item.view.value.load()):
                 again = measure(aligned, item.view.value)
-                if again.error <= max(self._noise, item.own.error if item.own else 0):
+                if again.error <= max(
+                    self._noise(item.view.value), item.own.error if item.own else 0
+                ):
                     replacement = self._replacement(item, array, item.view, again)
                 else:
                     item = None
@@ -83,7 +87,9 @@ class Checker:
             item.checksum = _checksum(seen.array)
             if item.is_data and self._bench.recording.moments:
                 found = Moments.with_and_without(seen.array, self._bench.padding.hidden(item.shape))
-                item.rearranged = any(map(self._search.holds_same_numbers, found))
+                item.rearranged = any(
+                    self._search.holds_same_numbers(m, self._tolerance.moments) for m in found
+                )
 
     def replaced(self, seen: Sighting, array: Array) -> None:
         """From now on this array stands for the sighting's item."""
@@ -104,7 +110,7 @@ class Checker:
 
     def fits(self, seen: Sighting, values: Iterable[Value]) -> bool | None:
         matches = self._search.views(seen.array, values)
-        return min(d for d, _ in matches) <= _PROBED * self._noise if matches else None
+        return any(d <= self._tolerance.fitting(v.value) for d, v in matches) if matches else None
 
     def expect(self, seen: Sighting, values: Iterable[Value], certain: bool = False) -> None:
         """The tensor must be one of these values: the plain form first, then rearranged ones."""
@@ -186,7 +192,7 @@ class Checker:
         return View(value, next((way for way in seen if way and way in possible), possible[0]))
 
     def _nearby(self, seen: Sighting) -> list[Match]:
-        within = _PROBED * self._noise
+        within = self._tolerance.probed
         return self._search.nearby(seen.array, self.time, within) if seen.item.is_data else []
 
     def _accept(self, seen: Sighting, matches: list[Match], anchored: bool) -> bool:
@@ -196,10 +202,10 @@ class Checker:
         return found is not None
 
     def _confirm(self, seen: Sighting, matches: list[Match]) -> tuple[View, Measurement] | None:
-        close = [match for match in matches if match[0] <= _PROBED * self._noise]
+        close = [match for match in matches if match[0] <= self._tolerance.probed]
         for _, view in sorted(close, key=lambda match: match[0])[:_TRIES]:
             found = measure(view.align(seen.array), view.value)
-            if found.error <= self._noise:
+            if found.error <= self._noise(view.value):
                 return view, found
         return None
 
@@ -220,13 +226,17 @@ class Checker:
         is_other_value: bool = False,
     ) -> None:
         site, item = seen.site, seen.item
-        if self._bench.limits.own(item.cell).admits(found):
+        if self._bench.limits.own(item.cell, value=view.value).admits(found):
             site.anchored = anchored
             if item.view is None:
                 item.view, item.own = view, found
             self._usual[item.shape, view.value.shape] = self._usual[item.shape, None] = view.layout
             self._reach(view.value)
             seen.replacement = self._replacement(item, seen.array, view, found)
+        elif self._has_overflowed and found.different_behaviour:  # an echo of that overflow
+            item.view = item.view or view
+            self._reach(view.value)
+            seen.replacement = view.restore(view.value.load())
         elif site.key in self._trace.plan.leave and not certain:
             site.left = True
         else:
@@ -242,6 +252,10 @@ class Checker:
         seen.site.anchored = False
         seen.replacement = view.restore(view.value.load())
         self._reach(view.value)
+        if mismatch.measurement and mismatch.measurement.non_finite:
+            dtype = self._bench.port.dtype_of(seen.tensor)
+            is_masked = holds_masked_scores(view.value)
+            self._has_overflowed |= overflows(seen.replacement, dtype) and not is_masked
 
     def _reach(self, value: Value) -> None:
         self._trace.reproduce(value)
@@ -257,7 +271,7 @@ class Checker:
         if holds_masked_scores(value):
             return None
         wanted = value.load()
-        if value.hidden is not None and found.hidden_error > self._noise:
+        if value.hidden is not None and found.hidden_error > self._noise(value):
             # The port may count on what it put at hidden positions, such as zeros.
             aligned = view.align(array)
             finite = np.isfinite(aligned)
@@ -271,7 +285,9 @@ class Checker:
         if not masks or not value.floating:
             return ()
         reference = value.load()
-        is_off = np.abs(aligned - reference) > 10 * self._noise * np.abs(reference).max()
+        is_off = (
+            np.abs(aligned - reference) > self._tolerance.element(value) * np.abs(reference).max()
+        )
         is_off &= True if value.hidden is None else ~value.hidden
         return tuple(
             shape
@@ -297,7 +313,7 @@ class Checker:
         whole = np.broadcast_to(~hidden.any(axis, keepdims=True), value.shape)
         reference = value.load()[whole]
         gap = np.abs(aligned[whole] - reference).max(initial=0)
-        return bool(gap <= 10 * self._noise * np.abs(reference).max(initial=0))
+        return bool(gap <= self._tolerance.element(value) * np.abs(reference).max(initial=0))
 
 
 def _checksum(array: Array) -> bytes:

@@ -18,6 +18,7 @@ from parity.errors import ModelError
 from parity.frameworks.adapter import invoke
 from parity.frameworks.listening import TAPS, Gate, Listener, Tap
 from parity.judging.measure import holds_masked_scores, measure
+from parity.pairing.layouts import value_of
 from parity.records import Array, Node
 from parity.result import Measurement
 from parity.runs.bench import Bench
@@ -145,7 +146,8 @@ class _Inspection:
         go(isolation)
         limits = self._bench.limits
         is_wrong = self._drifts(self._run.final) or any(
-            not limits.own(site.item.cell).admits(found) for site, found in isolation.own.items()
+            not limits.own(site.item.cell, value=value_of(site.view)).admits(found)
+            for site, found in isolation.own.items()
         )
         return isolation.own, self._follow(go) if is_wrong else []
 
@@ -186,8 +188,8 @@ class _Inspection:
         limits, root = self._bench.limits, self._bench.port.root
         makers = {site.slot: site.item.cell for site in self._trace.frames[0].outputs}
         return any(
-            not limits.accumulated(root, makers.get(slot)).admits(found)
-            for slot, found in free.finals.values()
+            not limits.accumulated(root, makers.get(slot), value=free.values[name]).admits(found)
+            for name, (slot, found) in free.finals.items()
         )
 
 

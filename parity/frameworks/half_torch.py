@@ -1,0 +1,180 @@
+"""Run the reference in another dtype than it was given in, and put it back."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from parity import trees
+from parity.frameworks.torch_side import TorchAdapter
+from parity.records import Array, Weight
+
+_PRODUCTS = {
+    *("linear", "matmul", "rmatmul", "mm", "bmm", "addmm", "baddbmm", "einsum", "tensordot"),
+    *(f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3)),
+}
+"""Accelerators sum these in float32. Torch's CPU kernels for them are up to 100 times slower."""
+
+
+@contextmanager
+def raised(reference: TorchAdapter, arrays: Mapping[Weight, Array]) -> Iterator[None]:
+    """With float32 in place of half precision, and these values in place of the weights' own."""
+    changes = {id(t): (t, t.data.float()) for t in reference.tensors.values() if t.itemsize < 4}
+    with _holding(reference, changes, arrays, "float64" if _is_double(reference) else "float32"):
+        yield
+
+
+@contextmanager
+def lowered(
+    reference: TorchAdapter, dtype: str, tables: Mapping[Weight, Array]
+) -> Iterator[Callable[[int], TorchFunctionMode]]:
+    """Cast as ``from_pretrained`` does, which leaves the tables that no checkpoint holds.
+
+    Run the model inside the context that the given function makes. Each number that it is called
+    with rounds in another way, and 0 to the nearest.
+    """
+    half = getattr(torch, dtype)
+    spared = set(getattr(reference.model, "_keep_in_fp32_modules_strict", None) or ())
+    if dtype == "float16":
+        spared.update(getattr(reference.model, "_keep_in_fp32_modules", None) or ())
+    changes = {
+        id(tensor): (tensor, tensor.data.to(half))
+        for entry, tensor in reference.entries.items()
+        if entry.floating and spared.isdisjoint(entry.name.split("."))
+    }
+    with _holding(reference, changes, tables, dtype), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        yield lambda draw: _InHalf(half, draw)
+
+
+def rebind(tensor: Any, array: Array) -> None:
+    """Make the tensor show these numbers to all who hold it, in float32 if they would overflow."""
+    values = torch.tensor(array, device=tensor.device)
+    with suppress(RuntimeError):  # a nested or sparse tensor stays as it is
+        _set(tensor, _narrowed(values, tensor.dtype))
+
+
+def _is_double(reference: TorchAdapter) -> bool:
+    return reference.dtype == "float64"
+
+
+@contextmanager
+def _holding(
+    reference: TorchAdapter,
+    changes: dict[int, tuple[Any, Any]],
+    arrays: Mapping[Weight, Array],
+    dtype: str,
+) -> Iterator[None]:
+    for weight, array in arrays.items():
+        tensor = reference.tensors[weight]
+        kind = torch.promote_types(tensor.dtype, torch.float32)
+        changes[id(tensor)] = (tensor, torch.tensor(array, dtype=kind, device=tensor.device))
+    with ExitStack() as undo:
+        undo.callback(setattr, reference, "dtype", reference.dtype)
+        reference.dtype = dtype
+        for tensor, values in changes.values():
+            undo.callback(_set, tensor, tensor.data)
+            _set(tensor, values)
+        yield
+
+
+def _set(tensor: Any, values: Any) -> None:
+    with torch.inference_mode(is_frozen := tensor.is_inference()):
+        tensor.data = values if values.is_inference() == is_frozen else values.clone()
+
+
+def _narrowed(tensor: Any, dtype: torch.dtype) -> Any:
+    narrow = tensor.to(dtype)
+    if dtype != torch.float16 or not tensor.numel():
+        return narrow
+    least, most = torch.aminmax(tensor)
+    fits = max(-least, most) <= torch.finfo(dtype).max or (narrow.isinf() == tensor.isinf()).all()
+    return narrow if fits else torch.where(narrow.isinf(), tensor, narrow.to(tensor.dtype))
+
+
+class _InHalf(TorchFunctionMode):
+    """Half precision as an accelerator computes it, also for code that was written for float32."""
+
+    def __init__(self, dtype: torch.dtype, draw: int) -> None:
+        super().__init__()
+        self._dtype = dtype
+        self._dither = torch.Generator().manual_seed(draw) if draw else None
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        spelt = getattr(func, "__name__", "")
+        name = spelt.strip("_")
+        redispatch = getattr(torch.overrides, "redispatch_function", None)
+        if name == "multi_head_attention_forward" and redispatch:
+            with self:
+                return redispatch(func, types, args, kwargs)
+        if name == "scaled_dot_product_attention" and self._has_half((args, kwargs)):
+            return self._attention(*args, **kwargs)
+        in_place = name == "setitem" or spelt == f"{name}_" or "out" in kwargs
+        if name in _PRODUCTS and not in_place and self._has_half((args, kwargs)):
+            return self._widely(func, args, kwargs)
+        try:
+            return func(*args, **kwargs)
+        except (RuntimeError, ValueError):  # it has no such kernel, or refuses mixed dtypes
+            if not self._has_half((args, kwargs)):
+                raise
+        if not in_place:
+            return self._widely(func, args, kwargs)
+        rest, kwargs = _each_float((args[1:], kwargs), lambda tensor: tensor.to(args[0].dtype))
+        return func(args[0], *rest, **kwargs)
+
+    def _has_half(self, tree: Any) -> bool:
+        return any(tensor.dtype == self._dtype for _, tensor in trees.leaves(tree, torch.Tensor))
+
+    def _widely(self, func: Any, args: Any, kwargs: Any) -> Any:
+        args, kwargs = _each_float((args, kwargs), lambda t: _narrowed(t, self._dtype).float())
+        return _each_float(func(*args, **kwargs), self._rounded)
+
+    def _rounded(self, tensor: Any) -> Any:
+        if self._dither:
+            shifts = torch.rand(tensor.shape, generator=self._dither).to(tensor.device) - 0.5
+            tensor = tensor * (1 + shifts * (torch.finfo(self._dtype).eps / 2))
+        return _narrowed(tensor, self._dtype)
+
+    def _attention(
+        self,
+        query: Any,
+        key: Any,
+        value: Any,
+        attn_mask: Any = None,
+        dropout_p: float = 0.0,
+        is_causal: bool = False,
+        scale: float | None = None,
+        enable_gqa: bool = False,
+    ) -> Any:
+        """Step by step, as a port does it. The fused kernel never rounds its scores."""
+
+        def step(result: Any) -> Any:
+            return self._rounded(result).float()
+
+        query, key, value = query.float(), key.float(), value.float()
+        if enable_gqa:
+            key, value = (
+                t.repeat_interleave(query.shape[-3] // t.shape[-3], -3) for t in (key, value)
+            )
+        scale = query.shape[-1] ** -0.5 if scale is None else scale
+        scores = _narrowed(step(query @ key.transpose(-1, -2)) * scale, self._dtype).float()
+        if is_causal:
+            attn_mask = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).tril()
+        if attn_mask is not None and attn_mask.dtype == torch.bool:
+            scores = scores.masked_fill(~attn_mask, -math.inf)
+        elif attn_mask is not None:
+            scores = _narrowed(scores + attn_mask.float(), self._dtype).float()
+        return self._rounded(step(scores.softmax(-1).nan_to_num()) @ value)
+
+
+def _each_float(tree: Any, change: Callable[[Any], Any]) -> Any:
+    return trees.rebuild(
+        tree, lambda _, x: change(x) if torch.is_tensor(x) and x.is_floating_point() else x
+    )
