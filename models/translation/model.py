@@ -55,13 +55,14 @@ class Translation(nn.Cell):
         decoder_input_ids: Tensor,
         decoder_attention_mask: Tensor | None = None,
     ) -> Tensor:
-        dtype, positions = self.head.weight.dtype, ops.arange(decoder_input_ids.shape[1])
+        source = self.relaid(self.source_embeddings(input_ids))
+        dtype, positions = source.dtype, ops.arange(decoder_input_ids.shape[1])
         padding = additive(attention_mask, dtype)
         target_padding = (
             None if decoder_attention_mask is None else additive(decoder_attention_mask, dtype)
         )
         x = self.transformer(
-            self.relaid(self.source_embeddings(input_ids)),
+            source,
             self.relaid(self.target_embeddings(decoder_input_ids)),
             tgt_mask=additive(positions[None, :] <= positions[:, None], dtype),
             src_key_padding_mask=padding,

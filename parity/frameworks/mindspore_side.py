@@ -106,6 +106,12 @@ def fresh_state(mode: str | None = None) -> Iterator[None]:
         _EXECUTOR.clear_res()
 
 
+def forget_operators() -> None:
+    """An operator that has seen a parameter keeps that dtype for it, even after ``Cell.to``."""
+    _EXECUTOR.sync()
+    _EXECUTOR.clear_res()
+
+
 @contextmanager
 def uninitialised() -> Iterator[None]:
     """Build cells without drawing the random weights that loading would replace."""

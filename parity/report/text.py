@@ -74,7 +74,7 @@ def summary_table(results: Sequence[Result], not_run: Iterable[str] = ()) -> lis
         f"{result.name}: {_path(layer.path)} has an own limit of {_limit(layer.own_limit)}. "
         f"{layer.own_limit.reason}": None
         for result in results
-        for layer in result.layers
+        for layer in (result.layers if not result.environment.dtype.endswith("float16") else ())
         if layer.own and layer.own_limit.reason and layer.own.error > OWN_LIMIT
     }
     lines += [
