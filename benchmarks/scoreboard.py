@@ -11,7 +11,7 @@ its own here. The faults in tests/catalogue are model-written and model-labelled
 - A fault *exceeds float16's noise* if, in float32, some layer's own error or some final output's
   error is over 5 times the correct port's error at the same place in float16, and over 5 times
   float16's rounding error of 2^-11. A NaN or a changed shape always does. This reads measurements,
-  and no verdict. A zoo port that does not run in float16 is left out.
+  and no verdict. Faults in the two zoo ports that are not written for float16 are left out.
 """
 
 import argparse
@@ -106,10 +106,10 @@ class Board:
         self.wrong.add(causes(result) <= {*fault.causes, "unknown"}, miss)
 
     def score_float16(self, fault):
-        sound = self.sound(fault.subject, "float16")
-        if isinstance(sound, Exception) and isinstance(fault.subject, Zoo):
-            self.left_out[f"{fault.subject.name} does not run in float16"] += 1
+        if not fault.subject.suits_float16:
+            self.left_out["in zoo ports that are wrong in float16 as they are"] += 1
             return
+        sound = self.sound(fault.subject, "float16")
         if fault.dtype == "float32" and not exceeds(self.faulty(fault.name, "float32"), sound):
             self.left_out["under float16's noise"] += 1
             return
@@ -239,7 +239,7 @@ if __name__ == "__main__":
     sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
     from tests.catalogue import FAULTS
     from tests.catalogue.reseeding import reseeded
-    from tests.catalogue.subjects import BUNDLED, Bundled, Zoo, compare
+    from tests.catalogue.subjects import BUNDLED, Bundled, compare
 
     BY_NAME = {fault.name: fault for fault in FAULTS}
     sys.exit(main())

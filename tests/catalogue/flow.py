@@ -34,7 +34,7 @@ def scaled_by_width(self, ids):
 def normed_over_tokens(self, x):
     wide = x.astype("float32")
     scale = ops.rsqrt(ops.mean(wide * wide, 1, True) + self.epsilon)
-    return (wide * scale).astype(x.dtype) * self.weight
+    return (wide * scale).astype(self.weight.dtype) * self.weight
 
 
 def without_beta(self, x):

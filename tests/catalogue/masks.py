@@ -12,21 +12,20 @@ additive = translation.additive
 
 
 def without_memory_mask(self, input_ids, attention_mask, decoder_input_ids, decoder_attention_mask):
-    places = ops.arange(decoder_input_ids.shape[1])
-    source = self.relaid(self.source_embeddings(input_ids))
+    places, dtype = ops.arange(decoder_input_ids.shape[1]), self.head.weight.dtype
     x = self.transformer(
-        source,
+        self.relaid(self.source_embeddings(input_ids)),
         self.relaid(self.target_embeddings(decoder_input_ids)),
-        tgt_mask=additive(places[None, :] <= places[:, None]),
-        src_key_padding_mask=additive(attention_mask),
-        tgt_key_padding_mask=additive(decoder_attention_mask),
+        tgt_mask=additive(places[None, :] <= places[:, None], dtype),
+        src_key_padding_mask=additive(attention_mask, dtype),
+        tgt_key_padding_mask=additive(decoder_attention_mask, dtype),
     )
     return self.head(self.relaid(x))
 
 
-def boolean_padding(seen, *more):
+def boolean_padding(seen, dtype):
     """Padding masks have a row for each of the three samples, and the causal mask has more."""
-    return seen == 0 if len(seen) == 3 else additive(seen, *more)
+    return seen == 0 if len(seen) == 3 else additive(seen, dtype)
 
 
 def causal_too(scores, bias):

@@ -48,6 +48,15 @@ def angles_in_the_weights_dtype(port, undo):
     rewriting("decoder.rotary", construct=construct)(port, undo)
 
 
+def softmax_in_the_weights_dtype(port, undo):
+    table = port.decoder.word_embeddings
+
+    def weighed(scores):
+        return ops.softmax(ops.maximum(scores, -6e4).astype(table.embedding_table.dtype), -1)
+
+    attending(ATTENTIONS, weighed=weighed)(port, undo)
+
+
 def norm_not_raised(self, x):
     return x * ops.rsqrt(ops.mean(x * x, -1, True) + self.epsilon) * self.weight
 
@@ -116,6 +125,14 @@ FAULTS = [
         "blocks.0.feed_forward.down",
         "precision",
         words=("float16",),
+    ),
+    Fault(
+        "softmax not raised to float32",
+        on.MISTRAL,
+        softmax_in_the_weights_dtype,
+        ATTENTIONS,
+        "precision",
+        dtype="float16",
     ),
     Fault(
         "norm not raised to float32",
@@ -188,7 +205,7 @@ FAULTS = [
     Fault(
         "boolean masks give MultiheadAttention a row of -inf",
         on.TRANSLATION,
-        patching(translation, "additive", lambda seen, *more: seen == 0),
+        patching(translation, "additive", lambda seen, dtype: seen == 0),
         both("transformer.decoder.layers.#.self_attn"),
         "kernel",
     ),

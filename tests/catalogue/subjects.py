@@ -13,6 +13,7 @@ from parity.frameworks import mindspore_side, torch_side
 from parity.harness.cases import Case
 from parity_models import bert, gpt2, llama, mistral, qwen2, t5, translation, vit
 from tests.catalogue import sentences
+from tests.zoo import decoder, rotary
 
 
 @dataclass(eq=False)
@@ -21,6 +22,7 @@ class Bundled:
     adjust: Callable | None = None
     """Changes the reference's weights before the port gets them."""
     pretrained: bool = False
+    suits_float16 = True
 
     @property
     def name(self):
@@ -64,6 +66,11 @@ class Zoo:
     @property
     def name(self):
         return "zoo-" + self.family.__name__.rpartition(".")[2]
+
+    @property
+    def suits_float16(self):
+        """The decoder's mask overflows, and the rotary port's norms are not raised to float32."""
+        return self.family not in (decoder, rotary)
 
     def build(self, switches=None):
         with torch_side.seeded(0):
