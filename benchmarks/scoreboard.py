@@ -227,7 +227,11 @@ def main():
             print(f"\r\033[K{number}/{len(steps)} {title}", end="", file=sys.stderr, flush=True)
         elif number % 25 == 1:
             print(f"{number}/{len(steps)} {title}", file=sys.stderr, flush=True)
-        score(*arguments)
+        try:
+            score(*arguments)
+        except KeyboardInterrupt:
+            print(f"\nInterrupted at {number} of {len(steps)}. So far:\n{board}")
+            return 130
     if live:
         print("\r\033[K", end="", file=sys.stderr)
     print(board)
