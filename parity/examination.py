@@ -80,7 +80,10 @@ class Examination:
             from parity.diagnosis.causes import Causes
 
             self.progress("finding the causes")
-            result = verdict(Causes(bench, trace, theirs, self.diagnosers(), probes).diagnose)
+            causes = Causes(bench, trace, theirs, self.diagnosers(), probes)
+            result = verdict(causes.diagnose)
+            if trace.origins:
+                result = verdict(causes.diagnose)
         result.notes.extend(kernel_notes(trace, drifting, environment.device))
         error = free.error or (compiled and compiled.final.error)
         if error and not any(culprit.cause == "shape" for culprit in result.culprits):
@@ -91,7 +94,10 @@ class Examination:
         """What the input may hide."""
         port, probes = self.bench.port, {}
         with port.held(0), port.uncompiled(), self.reference.held(0), np.errstate(all="ignore"):
-            findings = list(rate_findings(self.bench, trace, self.reference))
+            rates = rate_findings(self.bench, trace, self.reference)
+            findings = [
+                (node, found) for node, found in rates if node.path not in self.excused.dropout
+            ]
             for probe, found in failed_probes(self.bench, trace, self.reference):
                 node = probe.frame.node
                 probes[node] = probe

@@ -11,19 +11,21 @@ import numpy as np
 from parity.diagnosis import cures, loading
 from parity.diagnosis.mistakes.attention import attentions
 from parity.diagnosis.mistakes.masks import describe_replaced
+from parity.diagnosis.origins import is_in_doubt, origin_of
 from parity.diagnosis.patterns import pattern
 from parity.diagnosis.registry import Diagnoser, Search
-from parity.diagnosis.scene import Scene
+from parity.diagnosis.scene import Mistake, Scene
 from parity.diagnosis.tracing import steps_of, steps_to
 from parity.errors import ModelError
 from parity.frameworks.torch_side import TorchAdapter
 from parity.judging.blame import Fault
 from parity.judging.culprits import Charge, Diagnosis
+from parity.judging.measure import measure
 from parity.records import Array, Node, Value, data
 from parity.runs.bench import Bench
 from parity.runs.focus import rerun
 from parity.runs.probing import Probe
-from parity.runs.trace import Trace
+from parity.runs.trace import Site, Trace
 from parity.runs.treatments import Treatment
 from parity.steps import Step
 
@@ -48,6 +50,7 @@ class Causes:
         self._misses = Counter[str]()
         self._ran = {frame.node for frame in trace.frames}
         self._faults: list[Fault] = []
+        self._known: dict[Site | Node, Diagnosis | None] = {}
         self._holders: dict[Node, Node] = {}
         """Parts that are never called, and that hold the weight for which their user was charged."""
 
@@ -59,7 +62,7 @@ class Causes:
             for node, charge in charges.items():
                 charge.diagnosis = self._of(node, charge)
         for node, holder in self._holders.items():
-            if holder not in charges:
+            if node in charges and holder not in charges:
                 charges[holder] = charges.pop(node)
         return list(dict.fromkeys(self._search.notes))
 
@@ -72,69 +75,87 @@ class Causes:
         if is_lone or (charge.weights and not charge.faults):
             return loading.lone(charge, links)
         unknown = None
-        for examine in self._examinations(node, charge):
-            if (found := examine()) and found.cause != "unknown":
+        for found in self._examinations(node, charge):
+            if found and found.cause != "unknown":
                 is_lacking = charge.weights and found.cause != "weight-swapped"
                 return loading.lone(charge, links) if is_lacking else found
             unknown = unknown or found
         return loading.lone(charge, links) if charge.weights else unknown
 
-    def _examinations(self, node: Node, charge: Charge) -> Iterator[Callable[[], Diagnosis | None]]:
+    def _examinations(self, node: Node, charge: Charge) -> Iterator[Diagnosis | None]:
         """An error near the noise hides its constant, and a probe's does not."""
-        faults = [partial(self._of_fault, fault) for fault in charge.faults[:_MOST_FAULTS]]
-        probe = [partial(self._of_probe, self._probes[node])] if node in self._probes else []
+        faults = [(f.site, partial(self._of_fault, f)) for f in charge.faults[:_MOST_FAULTS]]
+        probe = [(node, partial(self._of_probe, p)) for p in [self._probes.get(node)] if p]
         errors = [fault.mismatch.measurement for fault in charge.faults]
         is_slight = all(found and found.error < 1e-3 for found in errors)
-        yield from probe + faults if is_slight else faults + probe
+        for key, examine in [*probe, *faults] if is_slight else [*faults, *probe]:
+            if key not in self._known:
+                self._known[key] = examine()
+            yield self._known[key]
 
     def _of_fault(self, fault: Fault) -> Diagnosis | None:
         site, view, found = fault.site, fault.mismatch.expected, fault.mismatch.found
         if found is None:
             return None
         if site.item.mask and view.value.maker is None:
-            return Diagnosis(
-                "attention-mask", *describe_replaced(found, view.value.load(), self._padding)
-            )
+            words = describe_replaced(found, view.value.load(), self._padding)
+            return Diagnosis("attention-mask", *words)
+        doubtful: dict[Site, Array] = {}
+
+        def watch(seen: Site, array: Array) -> None:
+            if fault.is_presumed and seen not in doubtful and is_in_doubt(seen):
+                doubtful[seen] = array.copy()
 
         def aligned(array: Array) -> Array:
             return view.align(array) if array.shape == view.layout.shape else array
 
         def attempt(treatment: Treatment) -> Array | None:
-            array = rerun(self._bench, self._trace, site, treatment, fault.culprit)
+            array = rerun(self._bench, self._trace, site, treatment, fault.culprit, watch)
             return None if array is None else aligned(array)
+
+        def place(scene: Scene, mistake: Mistake) -> None:
+            if origin := origin_of(fault.culprit, scene, mistake, doubtful.items()):
+                self._trace.origins[site] = origin
+            changed = {step.weight.name for step in mistake.changes if step.weight}
+            held = {ours for ours, twin in scene.weights if twin and twin.name in changed}
+            holders = [part for part in node.walk() if held.intersection(part.weights)]
+            is_idle = len(holders) == 1 and holders[0] not in self._ran
+            if is_idle and mistake.cause.startswith("weight"):
+                self._holders[node] = holders[0]
 
         node = fault.culprit.node
         limit = self._bench.limits.own(node, value=view.value)
         patient = cures.Patient(self._bench.port, attempt, aligned(found), view.value, limit)
-        return self._examine(node, patient, lambda: self._steps.get(view.value))
+        nodes = [node, site.frame.node] if site.ends_leaf else [node]
+        return self._examine(nodes, patient, lambda: self._steps.get(view.value), place)
 
     def _of_probe(self, probe: Probe) -> Diagnosis | None:
         port = self._bench.port
-        with self._reference.held():
+        with self._reference.held(0):
             due = probe.due()
-        patient = cures.Patient(
-            port, probe.attempt, probe.attempt(Treatment(port)), due, probe.limit
-        )
+        found = probe.attempt(Treatment(port))
+        patient = cures.Patient(port, probe.attempt, found, due, probe.limit)
         steps = partial(steps_of, self._reference, probe.call.node, probe.given)
-        return self._examine(probe.frame.node, patient, steps)
+        return self._examine([probe.frame.node], patient, steps)
 
     def _examine(
-        self, node: Node, patient: cures.Patient, steps: Callable[[], Step | None]
+        self,
+        nodes: list[Node],
+        patient: cures.Patient,
+        steps: Callable[[], Step | None],
+        place: Callable[[Scene, Mistake], None] = lambda scene, mistake: None,
     ) -> Diagnosis | None:
+        """``nodes`` are the culprit, and any cell that it called for the tensor."""
         if self._trace.is_unrepeatable:
             return cures.UNREPEATABLE
         if found := cures.overheard(patient):
             return found
-        target = steps()
-        scene = target and self._scene(node, patient, target)
-        is_worthwhile = self._misses[node.pattern] < _MOST_MISSES
-        mistake = scene and self._search.reproduced(scene, node.pattern, is_worthwhile)
+        target, layer = steps(), nodes[0].pattern
+        scene = target and self._scene(nodes, patient, target)
+        is_worthwhile = self._misses[layer] < _MOST_MISSES
+        mistake = scene and self._search.reproduced(scene, layer, is_worthwhile)
         if scene and mistake and (patient.is_repeatable or mistake.cause == "dropout"):
-            changed = {step.weight.name for step in mistake.changes if step.weight}
-            held = [ours for ours, twin in scene.weights if twin and twin.name in changed]
-            holders = [part for part in node.walk() if set(part.weights) & set(held)]
-            if mistake.cause.startswith("weight") and len(holders) == 1 and holders != [node]:
-                self._holders[node] = holders[0]
+            place(scene, mistake)
             return Diagnosis(mistake.cause, mistake.evidence, mistake.fix)
         if not patient.is_repeatable:
             return cures.UNREPEATABLE
@@ -142,11 +163,9 @@ class Causes:
             return None
         if is_worthwhile and (found := cures.kernel(patient)):
             return found
-        self._misses[node.pattern] += 1
-        if (np.isfinite(patient.value.load()) & ~np.isfinite(patient.found)).any():
-            hidden = patient.value.hidden
-            if hidden is None or (~np.isfinite(patient.found) & ~hidden).any():
-                return cures.non_finite(patient.heard.non_finite)
+        self._misses[layer] += 1
+        if measure(patient.found, patient.value).non_finite:
+            return cures.non_finite(patient.heard.non_finite)
         return Diagnosis("unknown", self._pattern(patient, scene), "")
 
     def _pattern(self, patient: cures.Patient, scene: Scene | None) -> str:
@@ -155,10 +174,11 @@ class Causes:
         is_image = any(a.ndim == 4 for a in self._inputs) and not (
             scene and scene.shared(attentions)
         )
+        lengths = {array.shape[1] for array in self._inputs if array.ndim > 1}
         found, value, limit = patient.found, patient.value, patient.limit.value
-        return pattern(found, value, limit, self._batch, heads, is_image)
+        return pattern(found, value, limit, self._batch, lengths, heads, is_image)
 
-    def _scene(self, node: Node, patient: cures.Patient, target: Step) -> Scene:
+    def _scene(self, nodes: list[Node], patient: cures.Patient, target: Step) -> Scene:
         value, limits = patient.value, self._bench.limits
         return Scene(
             target,
@@ -166,9 +186,13 @@ class Causes:
             value,
             limits.noise if patient.limit.absolute else patient.limit.value,
             self._at_hand(value) if value.content >= 0 else [],
-            loading.holdings(node, self._bench.links, self._ran),
+            [
+                held
+                for node in dict.fromkeys(nodes)
+                for held in loading.holdings(node, self._bench.links, self._ran)
+            ],
             self._padding,
-            patient.heard.softmaxes,
+            patient.heard.scores,
             self._batch,
         )
 

@@ -67,7 +67,7 @@ class Patient:
 def overheard(patient: Patient) -> Diagnosis | None:
     """Whatever the port's operators give reason to try."""
     heard = patient.heard
-    has_empty_row = any(np.isneginf(taken).all(-1).any() for taken, _ in heard.softmaxes)
+    has_empty_row = any(np.isneginf(taken).all(-1).any() for taken in heard.scores)
     found = kernel(patient) if has_empty_row or heard.ignores_writes else None
     found = found or (dropout(patient) if heard.drops else None)
     return found or (precision(patient) if heard.halves and patient.is_repeatable else None)

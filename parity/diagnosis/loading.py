@@ -44,6 +44,14 @@ def misplaced(frame: Frame, links: Links) -> Diagnosis | None:
 def lone(charge: Charge, links: Links) -> Diagnosis:
     ours = [each.weight for each in charge.weights if each.side == "port"]
     theirs = [each.weight for each in charge.weights if each.side == "reference"]
+    for weight in ours:
+        if count := int((~np.isfinite(weight.read())).sum()):
+            evidence = (
+                f"Its {weight.name.rpartition('.')[2]} holds NaN or infinity, in {count} elements."
+            )
+            return Diagnosis(
+                "non-finite", evidence, "Load it again, and check any cast on the way."
+            )
     for found in _related(ours, theirs):
         return found
     if not ours:
@@ -55,7 +63,7 @@ def lone(charge: Charge, links: Links) -> Diagnosis:
     part = next(each for each in charge.weights if each.weight is ours[0])
     if part.missing < part.lines:
         holds = "only a part of the reference's numbers"
-    fix = _LOAD if theirs else f"If the reference has no such weight, remove it. If it has: {_LOAD}"
+    fix = _LOAD if theirs else f"{_LOAD} Remove it if the reference has no such weight."
     return Diagnosis("weight-not-loaded", f"Its {leaf} holds {holds}.", fix)
 
 

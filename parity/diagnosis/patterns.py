@@ -15,12 +15,20 @@ _NAMES = {
 _IMAGE = ("samples", "channels", "rows", "columns")
 
 
-def pattern(port: Array, value: Value, limit: float, batch: int, heads: int, is_image: bool) -> str:
+def pattern(
+    port: Array,
+    value: Value,
+    limit: float,
+    batch: int,
+    lengths: set[int],
+    heads: int,
+    is_image: bool,
+) -> str:
     """``heads`` is how many lie side by side on the last axis, or 0."""
     theirs = value.load()
     judged = np.broadcast_to(True if value.hidden is None else ~value.hidden, value.shape)
     judged = judged & np.isfinite(theirs) & np.isfinite(port) & (theirs.real > BLOCKED)
-    if not judged.any() or theirs.dtype.kind == "c":
+    if judged.sum() < 2 or theirs.dtype.kind == "c":
         return ""
     ours, theirs = (np.where(judged, array, 0).astype(np.float64) for array in (port, theirs))
     gap = ours - theirs
@@ -29,6 +37,10 @@ def pattern(port: Array, value: Value, limit: float, batch: int, heads: int, is_
     names = _IMAGE if is_image and gap.ndim == 4 else _NAMES.get(gap.ndim, ())
     if gap.ndim == 3 and gap.shape[0] != batch == gap.shape[1]:
         names = ("positions", "samples", "channels")
+    if names == _NAMES[4] and gap.shape[1] in lengths and gap.shape[2] not in lengths:
+        names = ("samples", "positions", "heads", "channels")
+    if names == _NAMES[4] and gap.shape[2] in lengths and gap.shape[3] in lengths:
+        names = ("samples", "heads", "queries", "keys")
     names = names or tuple(f"entries of axis {axis}" for axis in range(gap.ndim))
     places = [_confined(is_off, judged, axis, name, heads) for axis, name in enumerate(names)]
     where = " and ".join(filter(None, places))

@@ -50,8 +50,8 @@ class Scene:
     """The culprit's weights, each with the reference's that has the same numbers."""
     padding: dict[tuple[int, ...], Array] = field(default_factory=dict)
     """By shape, (batch, length): true at padding tokens."""
-    softmaxes: Sequence[tuple[Array, Array]] = ()
-    """What the port's softmax took and gave, if the culprit ran one."""
+    scores: Sequence[Array] = ()
+    """What the port's softmax took, if the culprit ran one."""
     batch: int = 1
     _found: dict[Any, Any] = field(default_factory=dict)
 
@@ -196,7 +196,22 @@ class Scene:
             result = np.asarray(self.under(changes), order="C")
         except (RuntimeError, IndexError, ValueError):  # the later steps cannot take it
             return None
-        return result if result.shape == self.port.shape else None
+        if result.shape != self.port.shape:
+            return None
+        return result if self._spared is None else np.where(self._spared, self.value.load(), result)
+
+    @cached_property
+    def _spared(self) -> Array | None:
+        """The right channels, if the wrong ones are one run, as where each head is a cell."""
+        if self.port.shape != self.value.shape or self.port.ndim < 3:
+            return None
+        gaps = np.abs(self.port - self.value.load())
+        gaps = gaps if self.value.hidden is None else np.where(self.value.hidden, 0, gaps)
+        worst = gaps.reshape(-1, gaps.shape[-1]).max(0)
+        wrong = np.flatnonzero(~(worst <= worst.max() / 1000))
+        is_run = 1 < len(wrong) == wrong[-1] - wrong[0] + 1 if len(wrong) else False
+        is_head = is_run and len(wrong) < len(worst) and len(worst) % len(wrong) == 0
+        return ~np.isin(np.arange(len(worst)), wrong) if is_head else None
 
     def _residual(self, result: Array) -> Array:
         sample, is_open, scale = self._sample

@@ -5,6 +5,9 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
+import numpy as np
+
+from parity import trees
 from parity.judging.routing import (
     is_unfinished_table,
     left_out_step,
@@ -26,6 +29,8 @@ class Fault:
     mismatch: Mismatch
     handed_over: Site | None
     """Where the culprit's code first passed on something wrong, if known."""
+    is_presumed: bool = False
+    """The culprit made the first tensor that is known to be wrong, and nothing more is known."""
 
 
 def find_faults(bench: Bench, trace: Trace, unloaded: Collection[Node]) -> list[Fault]:
@@ -36,7 +41,7 @@ def find_faults(bench: Bench, trace: Trace, unloaded: Collection[Node]) -> list[
     tracer = _Tracer(bench, trace, unloaded)
     previous = [-1, *(site.index for site in failures)]
     return [
-        Fault(culprit, site, site.failure, handed_over)
+        Fault(culprit, site, site.failure, handed_over, site in tracer.presumed)
         for site, after in zip(failures, previous, strict=False)
         for culprit, handed_over in [tracer.blame(site, after)]
         if site.failure
@@ -48,6 +53,7 @@ class _Tracer:
         self._bench = bench
         self._trace = trace
         self._unloaded = unloaded
+        self.presumed: set[Site] = set()
         self._skippers = {
             site: left_out_step(site, site.failure.expected.value, trace)
             for site in trace.failures
@@ -75,6 +81,8 @@ class _Tracer:
         assert failure
         if item.mask and item.maker and item.born == site.index and failure.certain:
             return item.maker, site
+        if source := self._brought_nan(site, failure):
+            return source.maker or frame, self._trace.sites[source.born]
         if site.ends_leaf and frame.parent and frame.counterparts:
             if maker := self._wrong_indices(frame):
                 return maker, frame.inputs[0]
@@ -103,7 +111,21 @@ class _Tracer:
         if not (culprit or maker.inputs_known or maker.node in self._unloaded):
             # The framework's cells are not blamed on a guess.
             culprit = next((outer for outer in maker.lineage() if not outer.node.builtin), None)
+        if not culprit:
+            self.presumed.add(site)
         return culprit or maker, self._trace.sites[item.born]
+
+    def _brought_nan(self, site: Site, failure: Mismatch) -> Item | None:
+        """An unpaired tensor, such as a mask, that had NaN in it when it came in."""
+        port, maker = self._bench.port, site.item.maker
+        if not (failure.measurement and failure.measurement.non_finite and maker):
+            return None
+        tensors = dict(trees.leaves(maker.arguments, port.tensor_type))
+        for given in maker.inputs:
+            is_unpaired = given.slot in tensors and given.item.maker and not given.view
+            if is_unpaired and np.isnan(port.to_numpy(tensors[given.slot])).any():
+                return given.item
+        return None
 
     def _wrong_indices(self, frame: Frame) -> Frame | None:
         """Who made the indices for the framework's own table, which holds the right weights."""
@@ -141,10 +163,19 @@ class _Tracer:
         """Follow unexplained tensors upstream, to the one that was made from right ones."""
         while item.maker and not (item.cell in self._unloaded and not item.maker.children):
             sources = (s for s in self._sources(item) if self._suspicious(s, item, unverifiable))
-            if (source := next(sources, None)) is None:
+            if (source := next(sources, None) or self._through(item, unverifiable)) is None:
                 break
             item = source
         return item
+
+    def _through(self, item: Item, unverifiable: Collection[Item]) -> Item | None:
+        """A wrong tensor that went into a cell with the right weights that could not be checked."""
+        for source in self._sources(item) if self._bench.recording.moments else ():
+            cell = source.maker
+            if cell and cell.anchor and not cell.children and not source.explained:
+                given = (site.item for site in cell.inputs if not site.view)
+                return next((g for g in given if self._suspicious(g, item, unverifiable)), None)
+        return None
 
     def _sources(self, item: Item) -> Iterator[Item]:
         """What its maker had at hand since it last did something right, the latest first."""

@@ -126,7 +126,7 @@ def culprit_of(node: Node, charge: Charge, frame: Frame | None, limit: Bound) ->
     paths = reference_paths(frame, charge.faults) if frame else ()
     error = limit.judged(found) if found else None
     by_numbers = error is not None and not charge.weights and not charge.other
-    is_measured = bool(worst or charge.findings)
+    is_measured = bool(worst or any(not finding.diagnosis for finding in charge.findings))
     return Culprit(
         path=node.path,
         reference_path=paths[0] if paths else None,

@@ -87,7 +87,8 @@ def rate_findings(
         nodes = [node for call in around[:1] for node in call.node.walk()]
         rates = {node: found for node in nodes if (found := theirs.of(node)) is not None}
         due = theirs.stated(nodes) | {r for node, r in rates.items() if not called.get(node)}
-        due |= set(rates.values()) if due and not _takes_scores(frame) else set()
+        if not _takes_scores(frame):  # any of them may be meant, or one written into the code
+            due = due | set(rates.values()) if any(due) else set()
         if due and not any(abs(rate - other) <= _SAME for other in due) and (rate or len(due) == 1):
             yield (
                 frame.node,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from parity.judging.blame import Fault, find_faults
 from parity.judging.compiled import adopt_own_errors, compiled_findings, compiled_remarks
@@ -35,6 +35,7 @@ class Excused:
 
     weights: Collection[str]
     non_finite: Collection[str]
+    dropout: Collection[str]
     outputs: Collection[str]
     empty_capture: bool
 
@@ -63,6 +64,9 @@ def judge(
         else:
             problems.append(Problem("weight", lone.sentence))
     found = find_faults(bench, trace, set(charges))
+    for number, fault in enumerate(found):
+        if (origin := trace.origins.get(fault.site)) and origin.item.maker:
+            found[number] = replace(fault, culprit=origin.item.maker, handed_over=origin)
     faults = [fault for fault in found if not _tolerated(fault, bench, excused)]
     ran = {frame.node for frame in trace.frames}
     for fault in faults:

@@ -29,15 +29,24 @@ class _Reached(BaseException):
 
 
 def rerun(
-    bench: Bench, trace: Trace, site: Site, treatment: Treatment, within: Frame | None = None
+    bench: Bench,
+    trace: Trace,
+    site: Site,
+    treatment: Treatment,
+    within: Frame | None = None,
+    watch: Callable[[Site, Array], None] = lambda site, array: None,
 ) -> Array | None:
-    """The tensor at that site. The run includes ``within``. None if it does not get there."""
+    """The tensor at that site, or None if the run does not get there.
+
+    The run includes ``within``, and ``watch`` sees the tensors on the way.
+    """
     found: list[Array] = []
 
     def see(seen: Site, array: Array) -> None:
         if seen is site:
             found.append(array.copy())
             raise _Reached
+        watch(seen, array)
 
     first = min(site.item.born, within.start + len(within.inputs) if within else site.index)
     for frame in site.supplier.lineage():

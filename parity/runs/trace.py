@@ -202,6 +202,8 @@ class Trace:
     error: ModelError | None = None
     inexact: list[tuple[Site, Launch]] = field(default_factory=list)
     """Errors over the limit that are the kernels' and not the port's."""
+    origins: dict[Site, Site] = field(default_factory=dict)
+    """For a failure, the first site that shows the mistake which reproduces it."""
     is_unrepeatable: bool = False
     """Another pass on the same input had none of these failures."""
 

@@ -59,7 +59,7 @@ class Overhearing(Treatment):
         self.drops = False
         self.non_finite: Launch | None = None
         """The first to make NaN or +inf of other numbers."""
-        self.softmaxes: list[tuple[Array, Array]] = []
+        self.scores: list[Array] = []
         self.ignores_writes = False
 
     @contextmanager
@@ -82,8 +82,8 @@ class Overhearing(Treatment):
         if kernel.name.startswith(_MOVES[1:]):
             return result
         array = self.port.to_numpy(tensor)
-        if kernel.name == "Softmax" and len(self.softmaxes) < _MOST_SOFTMAXES:
-            self.softmaxes.append((self.port.to_numpy(kernel.arguments[0]).copy(), array.copy()))
+        if kernel.name == "Softmax" and len(self.scores) < _MOST_SOFTMAXES:
+            self.scores.append(self.port.to_numpy(kernel.arguments[0]).copy())
         if not self.non_finite and array.size and not array.max() < np.inf:
             given = [self.port.to_numpy(a) for a in kernel.arguments if self._is_float(a)]
             if given and all(a.max(initial=0) < np.inf for a in given):

@@ -10,6 +10,7 @@ from __future__ import annotations
 from bisect import bisect_left
 from collections.abc import Callable, Collection
 from dataclasses import replace
+from itertools import pairwise
 
 from parity.capture.recorder import CloseUp
 from parity.pairing.siblings import crossed_siblings
@@ -39,7 +40,7 @@ def isolate(
         return trace
     if (reshaped := _replace_shapes(bench, trace)) is not trace:
         trace = _drop_boundaries(bench, reshaped, excused)
-    trace = _correct_masks(bench, trace)
+    trace = _correct_masks(bench, _join_halves(bench, trace))
     if (closer := _look_closer(bench, trace, record)) is not trace:
         known = {site.key for site in trace.failures}
         is_news = any(site.key not in known for site in closer.failures)
@@ -145,6 +146,33 @@ def _heals(
     answers = site.side == "output" and site.frame.anchor is not None
     harmless = before.failure.is_other_value or not answers
     return _lacks(site, excused) or (_is_gross(before) and harmless)
+
+
+def _join_halves(bench: Bench, trace: Trace) -> Trace:
+    """Where a boundary lies elsewhere and that very layer has a fault, nothing heals.
+
+    The replacement then makes a second failure, or a worse one, before anything agrees again.
+    """
+    pairs = [
+        (first, second)
+        for first, second in pairwise(trace.failures)
+        if first.side == "output" and first.frame.anchor and first.error and _is_gross(first)
+        if second.item.replaces is first.item
+        or not any(site.anchored for site in trace.sites[first.index : second.index])
+        if second.item.maker is not first.frame and second.error
+    ]
+    if not pairs:
+        return trace
+    trial = _run(bench, replace(trace.plan, leave=trace.plan.leave | {a.key for a, _ in pairs}))
+    after = {site.key: site.error for site in trial.failures}
+
+    def is_better(first: Site, second: Site) -> bool:
+        before, now = second.error, after.get(second.key)
+        is_smaller = before and now and now.error < 0.7 * before.error
+        return bool(is_smaller or (now and second.item.replaces is first.item))
+
+    is_fewer = set(after) < {site.key for site in trace.failures} and not trial.error
+    return trial if is_fewer and all(is_better(*pair) for pair in pairs) else trace
 
 
 def _is_gross(site: Site) -> bool:

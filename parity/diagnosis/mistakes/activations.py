@@ -74,7 +74,8 @@ class Curve:
 
     def mistaken(self, other: Function) -> Mistake:
         due = self.function
-        evidence = f"It computes {other.name}; the reference computes {due.name}."
+        ours = "applies no activation" if other is _NONE else f"computes {other.name}"
+        evidence = f"It {ours}; the reference computes {due.name}."
         changes = {self.result: other.apply(self.source.value)}
         return Mistake("activation", evidence, f"Use {due.spelling}.", changes)
 
@@ -98,6 +99,16 @@ def curves(scene: Scene) -> list[Curve]:
         unnamed = Function("another function", "the reference's formula", _NONE.apply)
         found.append(Curve(*named[0]) if named else Curve(root, last, unnamed))
     return found
+
+
+def curved(scene: Scene) -> dict[Step, Curve]:
+    """The steps that are part of an activation."""
+    return {
+        step: curve
+        for curve in scene.shared(curves)
+        for step in curve.result.upstream()
+        if step.order > curve.source.order
+    }
 
 
 def _identified(scene: Scene, source: Step, result: Step) -> Function | None:

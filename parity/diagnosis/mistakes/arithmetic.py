@@ -7,11 +7,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from parity.diagnosis.mistakes.activations import curves
+from parity.diagnosis.mistakes.activations import curved
 from parity.diagnosis.mistakes.common import (
     MOVES,
     factor_of,
     is_float,
+    is_positional,
     like,
     number,
     ratio,
@@ -55,6 +56,22 @@ def axis(scene: Scene) -> Iterator[Mistake]:
             yield Mistake("axis", evidence, f"Pass axis={theirs}.", changes)
 
 
+def selection(scene: Scene) -> Iterator[Mistake]:
+    """One token that stands for its sample."""
+    for step in scene.named("select"):
+        source, due, axis = step.operands[0].value, step.arguments["index"], step.arguments["dim"]
+        if step.is_data and source.ndim == 3 and is_float(step):
+            for what, array in (
+                *(
+                    (f"token {index}", source.take(index, axis))
+                    for index in (0, 1, -1)[: source.shape[axis]]
+                ),
+                ("the mean of the tokens", source.mean(axis)),
+            ):
+                evidence = f"It takes {what}; the reference takes token {due}."
+                yield Mistake("wiring", evidence, f"Take token {due}.", {step: array})
+
+
 def loss(scene: Scene) -> Iterator[Mistake]:
     for step in scene.named("cross_entropy_loss", "nll_loss", "nll_loss_nd"):
         labels = step.arguments["target"].value
@@ -76,6 +93,12 @@ def rounding(scene: Scene) -> Iterator[Mistake]:
         return
     steps = [s for s in scene.steps if s.value.dtype == np.float32 and s.name not in MOVES]
     tables = [step for step in steps if not step.is_data and step.value.size > 1]
+    used = [step for step in scene.steps if is_positional(step) and step.value.dtype == np.float32]
+    used = [step for step in used if any(user.is_data for user in scene.users[step])]
+    for dtype in ("float16", "bfloat16") if used else ():
+        evidence = f"It has its position tables rounded to {dtype}; the reference keeps float32."
+        changes = {step: rounded(step.value, dtype) for step in used}
+        yield Mistake("precision", evidence, "Compute and store them in float32.", changes)
     for step in dict.fromkeys((scene.target, *tables[-3 * _MOST :], *steps[-_MOST:])):
         for dtype in ("float16", "bfloat16") if step.value.dtype == np.float32 else ():
             what = step.weight.name.rpartition(".")[2] if step.weight else f"result of {step.name}"
@@ -87,26 +110,22 @@ def rounding(scene: Scene) -> Iterator[Mistake]:
 
 def constants(scene: Scene) -> Iterator[Mistake]:
     """Each number in the reference's code, fitted in turn."""
-    curved = {
-        step: curve
-        for curve in scene.shared(curves)
-        for step in curve.result.upstream()
-        if step.order > curve.source.order
-    }
+    inside = scene.shared(curved)
     steps = [s for s in scene.named("mul", "div", "add", "pow") if is_float(s) and with_scalar(s)]
     for step in steps[-_MOST:]:
         found = with_scalar(step)
-        if not found or abs(found[2]) > 1e8 or not (step in curved or factor_of(step)):
+        if not found or abs(found[2]) > 1e8 or not (step in inside or factor_of(step)):
             continue
         _, key, due = found
 
         def changed(value: float, step: Step = step, key: str = key) -> dict[Step, Array]:
-            return {step: step.again(**{key: np.array(value, np.float32)})}
+            is_tensor = isinstance(step.arguments[key], Step)
+            return {step: step.again(**{key: np.array(value, np.float32) if is_tensor else value})}
 
         if math.isnan(ours := scene.fit(changed, (due, 1.0))):
             continue
-        if step in curved:
-            function = curved[step].function
+        if step in inside:
+            function = inside[step].function
             evidence = (
                 f"Its formula for {function.name} has {number(ours)} in place of {number(due)}."
             )
@@ -114,6 +133,10 @@ def constants(scene: Scene) -> Iterator[Mistake]:
         else:
             ours_, due_ = (ratio(x if step.name == "mul" else 1 / x) for x in (ours, due))
             evidence = f"It multiplies by {ours_} where the reference multiplies by {due_}."
+            for dtype in ("float16", "bfloat16"):
+                if abs(float(rounded(np.array(due), dtype)) / ours - 1) < 2e-5:
+                    evidence = f"It has the constant {number(due)} rounded to {dtype}."
+                    yield Mistake("precision", evidence, "Keep it in float32.", changed(ours))
             yield Mistake(_cause(scene, step), evidence, f"Multiply by {due_}.", changed(ours))
 
 

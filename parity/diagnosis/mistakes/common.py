@@ -10,6 +10,9 @@ import numpy as np
 from parity.records import Array
 from parity.steps import Step
 
+GROSS = 0.05
+"""No rounding makes so large an error."""
+
 MOVES = frozenset(
     {"reshape", "transpose", "permute", "contiguous", "clone", "to", "expand", "unsqueeze"}
     | {"squeeze", "flatten", "unflatten", "alias", "detach", "movedim", "mT", "t", "dropout"}
@@ -29,7 +32,7 @@ def ratio(value: float) -> str:
     whole, sign = (1 / value, "1/") if value < 1 else (value, "")
     if abs(whole - round(whole)) < 2e-4 * whole < 0.05:
         return f"{sign}{round(whole)}"
-    if abs(whole**2 - round(whole**2)) < min(4e-4 * whole**2, 0.1):
+    if abs(whole**2 - round(whole**2)) < min(4e-4 * whole**2, 0.02):
         return f"{sign}sqrt({round(whole**2)})"
     return number(value)
 

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
-from parity.diagnosis.mistakes.common import like
+from parity.diagnosis.mistakes.common import is_float, like
 from parity.diagnosis.scene import Mistake, Scene
 from parity.records import Array
 from parity.steps import Step
@@ -81,6 +82,27 @@ def padding(scene: Scene) -> Iterator[Mistake]:
                 )
                 changes = {step: step.again(**{flag: not given[flag]})}
                 yield Mistake("padding", evidence, f"Pass {flag}={given[flag]}.", changes)
+
+
+def explicit(scene: Scene) -> Iterator[Mistake]:
+    """Where the reference pads by a step of its own."""
+    for step in scene.named("pad"):
+        due, mode = list(step.arguments["pad"]), step.arguments["mode"]
+        if not step.is_data or not is_float(step):
+            continue
+        totals = [before + after for before, after in zip(due[::2], due[1::2], strict=True)]
+        fix = f"Use ops.pad(x, {tuple(due)}, {mode!r}); the last axis comes first."
+        shares = (lambda n: 0, lambda n: n, lambda n: n // 2, lambda n: n - n // 2)
+        for sides in (
+            [side for n in totals for side in (share(n), n - share(n))] for share in shares
+        ):
+            evidence = f"It pads by {tuple(sides)}; the reference pads by {tuple(due)}."
+            yield Mistake("padding", evidence, fix, {step: step.again(pad=sides)})
+        for other in {"constant", "reflect", "replicate"} - {mode}:
+            with suppress(RuntimeError):  # not at this rank
+                changes = {step: step.again(mode=other, value=None)}
+                evidence = f"It pads in the mode {other!r}; the reference, in {mode!r}."
+                yield Mistake("padding", evidence, fix, changes)
 
 
 def _spelt(padding: Any) -> str:

@@ -152,15 +152,22 @@ def fusion(scene: Scene) -> Iterator[Mistake]:
             evidence = f"It reads the fused projection {ours}; its weights lie {theirs}."
             fix = f"Split it {theirs}, or reorder its rows when loading."
             yield Mistake("head-layout", evidence, fix, heads.changed(dealt(arrays)))
-        for order in list(permutations(_NAMES))[1:]:
-            if all(parts[a].shape == parts[b].shape for a, b in zip(_NAMES, order, strict=True)):
-                wrong = [
-                    (due, ours) for due, ours in zip(_NAMES, order, strict=True) if due != ours
-                ]
-                uses = " and ".join(f"{ours} as its {due}" for due, ours in wrong)
-                changes = heads.changed({due: parts[ours] for due, ours in wrong})
-                fix = "Load the three, and take them apart, in one order: query, key, value."
-                yield Mistake("weight-swapped", f"It uses the reference's {uses}.", fix, changes)
+
+
+def roles(scene: Scene) -> Iterator[Mistake]:
+    fix = "Load the three, take them apart and pass them on in one order: query, key, value."
+    for heads in scene.shared(_heads):
+        attention, parts = heads.attention, heads.parts
+        for order in list(permutations(parts))[1:]:
+            wrong = {due: ours for due, ours in zip(parts, order, strict=True) if due != ours}
+            if all(parts[due].shape == parts[ours].shape for due, ours in wrong.items()):
+                uses = " and ".join(f"{ours} as its {due}" for due, ours in wrong.items())
+                for changes in (  # before the rotation, and after it
+                    heads.changed({due: parts[ours] for due, ours in wrong.items()}),
+                    attention.changed(**{due: attention.part(ours) for due, ours in wrong.items()}),
+                ):
+                    evidence = f"It uses the reference's {uses}."
+                    yield Mistake("weight-swapped", evidence, fix, changes)
 
 
 def count(scene: Scene) -> Iterator[Mistake]:

@@ -11,6 +11,7 @@ import numpy as np
 from parity.diagnosis.mistakes.attention import Attention, attentions
 from parity.diagnosis.mistakes.common import close, like, number
 from parity.diagnosis.scene import Mistake, Scene
+from parity.formulas import softmax
 from parity.pairing.attention_masks import _blocked
 from parity.records import Array
 from parity.steps import Changes, Step, rerun
@@ -36,6 +37,16 @@ class Masking:
     blocked: Array
     padding: Array
     """True at padded keys."""
+
+    @property
+    def real(self) -> Array:
+        """The queries that are no padding."""
+        is_square = self.blocked.shape[2] == self.blocked.shape[3]
+        return ~self.padding.swapaxes(2, 3) if is_square else np.ones((1, 1, 1, 1), bool)
+
+    @property
+    def judged(self) -> Array:
+        return self.real & ~self.blocked
 
     def added(self, term: Array) -> Changes:
         return {self.logits: (self.unmasked + term).astype(np.float32).reshape(self.logits.shape)}
@@ -157,29 +168,37 @@ def describe(ours: Array, theirs: Array, padding: Array) -> Pattern:
     return Pattern(evidence, "Build the mask as the reference does.", ours)
 
 
+def heard_scores(scene: Scene) -> Iterator[tuple[Masking, Array]]:
+    """What the port's softmax took, where it lies as the reference's scores do."""
+    for masking in scene.shared(maskings):
+        shape = masking.unmasked.shape
+        for taken in scene.scores if masking.attention.softmax else ():
+            if taken.size == masking.unmasked.size and taken.shape[-1] == shape[-1]:
+                yield masking, taken.reshape(shape)
+
+
+def _heard(scene: Scene) -> Iterator[tuple[Masking, Array, Array, Pattern]]:
+    """The port's scores, where they differ from the reference's in the mask alone."""
+    for masking, scores in heard_scores(scene):
+        ours, is_open = scores - masking.unmasked <= _SHUT, masking.judged
+        leaks = masking.blocked & ~ours & masking.real & (softmax(scores, -1) > 1e-3)
+        both = is_open & ~ours
+        is_same = close(scores[both], masking.unmasked[both], max(10 * scene.limit, 1e-3))
+        if is_same and (leaks.any() or (ours & is_open).any()):
+            yield masking, scores, ours, describe(ours, masking.blocked, masking.padding)
+
+
 def overheard(scene: Scene) -> Iterator[Mistake]:
     """The port's own scores show its mask, whatever that is."""
-    for masking in scene.shared(maskings):
-        softmax = masking.attention.softmax
-        for taken, given in scene.softmaxes:
-            if (
-                not softmax
-                or taken.size != masking.unmasked.size
-                or taken.shape[-1] != softmax.shape[-1]
-            ):
-                continue
-            scores = taken.reshape(masking.unmasked.shape)
-            ours = ~(scores - masking.unmasked > _SHUT)
-            is_open = ~ours & ~masking.blocked
-            same = close(scores[is_open], masking.unmasked[is_open], max(10 * scene.limit, 1e-3))
-            real = ~masking.padding.swapaxes(2, 3) if scores.shape[2] == scores.shape[3] else True
-            if same and ((ours != masking.blocked) & real).any():
-                found = describe(ours, masking.blocked, masking.padding)
-                changes = masking.added(np.where(ours, scores - masking.unmasked, 0))
-                yield Mistake("attention-mask", found.evidence, found.fix, changes)
-                if not np.isfinite(scores).any(-1).all():  # the kernel makes nonsense of such rows
-                    changes = {softmax: given.reshape(softmax.shape)}
-                    yield Mistake("attention-mask", found.evidence, found.fix, changes)
+    for masking, scores, ours, found in _heard(scene):
+        changes = masking.added(np.where(ours, scores - masking.unmasked, 0))
+        yield Mistake("attention-mask", found.evidence, found.fix, changes)
+
+
+def leaking(scene: Scene) -> Iterator[Mistake]:
+    """Such a mask may let in what the port alone holds at padded places, or in an empty row."""
+    for *_, found in _heard(scene):
+        yield Mistake("attention-mask", found.evidence, found.fix, {scene.target: scene.port})
 
 
 def pattern(scene: Scene) -> Iterator[Mistake]:
@@ -203,9 +222,9 @@ def strength(scene: Scene) -> Iterator[Mistake]:
             continue
         changes = masking.added(-masking.unmasked * blocked)
         yield Mistake("attention-mask", "It multiplies the scores by the mask.", fix, changes)
-        if softmax := masking.attention.softmax:
-            spread = softmax.again(masking.added(np.float32(0)))  # type: ignore[arg-type]
-            changes = {softmax: spread * ~blocked.reshape(softmax.shape)}
+        if step := masking.attention.softmax:
+            spread = step.again(masking.added(np.float32(0)))  # type: ignore[arg-type]
+            changes = {step: spread * ~blocked.reshape(step.shape)}
             yield Mistake("attention-mask", "It masks after the softmax.", fix, changes)
         shape = (blocked | padding).all(0, keepdims=True)
         groups = [("hidden keys", blocked, np.zeros_like(shape))]

@@ -253,6 +253,9 @@ def affine(scene: Scene) -> Iterator[Mistake]:
                 ("does not multiply by its weight", "the weight", like(1, gain)),
             ):
                 yield Mistake("norm-form", f"It {evidence}.", f"Multiply by {fix}.", {gain: array})
+        if shift:
+            changes = {shift: like(0, shift)}
+            yield Mistake("norm-form", "It does not add its bias.", "Add the bias.", changes)
         if gain and shift:
             changes = {gain: like(1, gain), shift: like(0, shift)}
             evidence = "It applies neither its weight nor its bias."

@@ -6,15 +6,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from parity.diagnosis.mistakes.common import MOVES, close, is_positional, like, unmoved
+from parity.diagnosis.mistakes.common import GROSS, MOVES, close, is_positional, like, unmoved
+from parity.diagnosis.mistakes.masks import heard_scores
 from parity.diagnosis.mistakes.rotary import is_rotary
 from parity.diagnosis.scene import Mistake, Scene
 from parity.judging.measure import BLOCKED
 from parity.records import Array
 from parity.steps import Changes, Step
-
-_GROSS = 0.05
-"""No rounding moves a table so far."""
 
 
 def _is_index(step: Step) -> bool:
@@ -91,6 +89,9 @@ def term(scene: Scene) -> Iterator[Mistake]:
         what = "position bias" if step.value.ndim > 3 and step.name == "add" else "position table"
         fix = f"Add the {what} once, as the reference does."
         yield Mistake("position", f"It does not add the {what}.", fix, _open(added, like(0, added)))
+        if (value <= BLOCKED).any():
+            evidence = "It adds neither the mask nor the position bias to the scores."
+            yield Mistake("attention-mask", evidence, "Add both.", {added: like(0, added)})
         yield Mistake("position", f"It subtracts the {what}.", fix, _open(added, -value))
         yield Mistake("position", f"It adds the {what} twice.", fix, _open(added, 2 * value))
         for part in (added, *(o for o in added.operands if added.name == "add" and o.origin)):
@@ -124,7 +125,7 @@ def _layouts(table: Array) -> Iterator[tuple[str, Array]]:
 def _any_other(scene: Scene, step: Step, added: Step, what: str) -> Iterator[Mistake]:
     """One sample shows what the port adds instead. That must hold for the others too."""
     ours, theirs = _beyond_moves(scene, step)
-    if ours is None or ours.shape != theirs.shape or scene.error < _GROSS:
+    if ours is None or ours.shape != theirs.shape or scene.error < GROSS:
         return
     shared = [
         a
@@ -152,6 +153,19 @@ def _beyond_moves(scene: Scene, step: Step) -> tuple[Array | None, Array]:
     return scene.port - scene.target.value + step.value, step.value
 
 
+def overheard(scene: Scene) -> Iterator[Mistake]:
+    """The port's scores are off by what depends on the distance alone."""
+    for masking, scores in heard_scores(scene):
+        gaps = np.where(masking.judged, scores - masking.unmasked, np.nan)
+        slopes = np.diff(gaps, axis=3)  # what a whole row shares does not matter
+        left = np.abs(slopes[..., 1:, 1:] - slopes[..., :-1, :-1])
+        if np.isfinite(left).sum() > 8 and np.nanmax(left) < 1e-2 * np.nanmax(np.abs(slopes)):
+            evidence = "It adds another bias for the distance between query and key."
+            fix = "Check the slopes or buckets of the position bias, its sign, and its factor."
+            changes = masking.added(np.where(masking.blocked, -1e9, scores - masking.unmasked))
+            yield Mistake("position", evidence, fix, changes)
+
+
 def table(scene: Scene) -> Iterator[Mistake]:
     """A wrong tensor that is made of positions alone."""
     target, ours = scene.target, scene.port
@@ -162,7 +176,7 @@ def table(scene: Scene) -> Iterator[Mistake]:
         shown = [x.reshape(-1, x.shape[-1])[row, :8].tolist() for x in (ours, target.value)]
         evidence = "Its positions begin {}; the reference's begin {}.".format(*shown)
         yield Mistake("position", evidence, "Derive them as the reference does.", {target: ours})
-    elif is_positional(target) and len(np.unique(target.value)) > 2 and scene.error >= _GROSS:
+    elif is_positional(target) and len(np.unique(target.value)) > 2 and scene.error >= GROSS:
         if is_rotary(scene, target):
             evidence = "Its rotary table, which depends on positions alone, is not the reference's."
             fix = "Check rope_theta, rope_scaling and the order of the channels."

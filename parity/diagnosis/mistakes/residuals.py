@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from parity.diagnosis.mistakes.activations import curved
 from parity.diagnosis.mistakes.common import close, is_float, like, number, unmoved
 from parity.diagnosis.scene import Mistake, Scene
 from parity.records import Array
@@ -17,19 +18,15 @@ _MOST_AT_HAND = 16
 
 def _sums(scene: Scene) -> Iterator[tuple[Step, Step, Step]]:
     """Each sum of two activations, with the earlier one and the later one."""
-    for step in scene.named("add"):
+    for step in (step for step in scene.named("add") if step not in scene.shared(curved)):
         terms = [o for o in step.operands if o.is_data and is_float(o) and o.shape == step.shape]
         if len(set(terms)) == 2 and "mixed" in step.origin and not _is_rotation(terms):
-            earlier, later = sorted(terms, key=lambda term: _age(term))
+            earlier, later = sorted(terms, key=lambda term: unmoved(term).order)
             yield step, earlier, later
 
 
 def _is_rotation(terms: list[Step]) -> bool:
     return all(t.name == "mul" and not all(o.is_data for o in t.operands) for t in terms)
-
-
-def _age(step: Step) -> int:
-    return unmoved(step).order
 
 
 def _at_hand(scene: Scene, step: Step) -> list[tuple[str, Array]]:
@@ -42,7 +39,7 @@ def operands(scene: Scene) -> Iterator[Mistake]:
     for step, skip, branch in _sums(scene):
         for evidence, array in (
             ("It does not add the residual.", branch.value),
-            ("It goes on with the residual alone, without the sublayer's result.", skip.value),
+            ("Of the residual sum, it keeps only the term that is computed first.", skip.value),
             ("It adds the residual twice.", step.value + skip.value),
             ("It subtracts where the reference adds the residual.", skip.value - branch.value),
             ("It multiplies where the reference adds the residual.", skip.value * branch.value),

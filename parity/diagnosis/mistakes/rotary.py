@@ -9,12 +9,14 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from parity.diagnosis.mistakes.attention import Attention, attentions
-from parity.diagnosis.mistakes.common import close, is_positional, like, number, unmoved
+from parity.diagnosis.mistakes.common import GROSS, close, is_positional, like, number, unmoved
+from parity.diagnosis.mistakes.masks import heard_scores
 from parity.diagnosis.scene import Mistake, Scene
 from parity.records import Array
 from parity.steps import Changes, Step
 
 _STYLES = {"halves": "channel i with i + width / 2", "pairs": "channel 2i with 2i + 1"}
+_CHECK = "Check the positions, rope_theta, rope_scaling, and which channels are turned."
 _BASES = (1e2, 1e3, 1e4, 5e4, 1e5, 5e5, 1e6, 5e6, 1e7)
 
 
@@ -222,10 +224,13 @@ def _frequencies(
     half, base = len(due), _base_of(due)
     found = scene.fit(lambda value: at(_plain(value, half), 1.0), [*_BASES, base or 1e4], log=True)
     if not math.isnan(found):
-        evidence = f"Its rotary base is {found:.6g}; the reference's is {base or 0:.6g}."
-        fix = "Take the base from the config's rope_theta."
+        told = float(f"{found:.3g}")
+        evidence = f"Its rotary base is {told:g}; the reference's is {base or 0:g}."
+        fix = "Take it from rope_theta, and divide the exponent by the width that is turned."
         if base is None:
-            evidence = f"Its frequencies are the plain ones of base {found:.6g}; the reference scales them."
+            evidence = (
+                f"Its frequencies are the plain ones of base {told:g}; the reference scales them."
+            )
             fix = "Apply the config's rope_scaling (rope_parameters in transformers 5)."
         yield Mistake("rotary", evidence, fix, at(_plain(found, half), 1.0))
     for step in (0.5, 2.0) if base else ():
@@ -282,3 +287,32 @@ def tables(scene: Scene) -> Iterator[Mistake]:
             evidence = "It has each angle twice in a row; the reference repeats the whole row."
             changes = {step: np.repeat(step.operands[0].value, 2, -1)}
             yield Mistake("rotary", evidence, "Use ops.cat((angles, angles), -1).", changes)
+
+
+def overheard(scene: Scene) -> Iterator[Mistake]:
+    """A token's score with itself is the one that no rotation changes."""
+    for masking, scores in heard_scores(scene) if scene.error > GROSS / 10 else ():
+        is_turned = any(r.attention is masking.attention for r in scene.shared(rotations))
+        if not is_turned or scores.shape[2] != scores.shape[3]:
+            continue
+        gaps = np.where(masking.judged, np.abs(scores - masking.unmasked), 0)
+        if np.diagonal(gaps, 0, 2, 3).max() < 1e-3 * gaps.max():
+            evidence = "It turns queries and keys otherwise: only each token's own score is right."
+            changes = masking.added(np.where(masking.blocked, -1e9, scores - masking.unmasked))
+            yield Mistake("rotary", evidence, _CHECK, changes)
+
+
+def lengths_kept(scene: Scene) -> Iterator[Mistake]:
+    """The wrong tensor is itself a turned query or key."""
+    ours, theirs = scene.port, scene.target.value
+    tables = (o for step in scene.named("mul") if step.is_data for o in step.operands)
+    if ours.shape != theirs.shape or ours.ndim < 3 or scene.shared(attentions):
+        return
+    if scene.error > GROSS / 10 and any(
+        is_positional(t) and "mask" not in t.origin for t in tables
+    ):
+        hidden = np.False_ if scene.value.hidden is None else scene.value.hidden
+        lengths = [np.linalg.norm(np.where(hidden, 0, x), axis=-1) for x in (ours, theirs)]
+        if close(*lengths, min(10 * scene.limit, scene.error / 30)):  # type: ignore[call-arg]
+            evidence = "It turns by other angles or other channels: the vectors keep their lengths."
+            yield Mistake("rotary", evidence, _CHECK, {scene.target: ours})

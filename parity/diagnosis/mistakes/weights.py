@@ -71,13 +71,19 @@ def transposed(scene: Scene) -> Iterator[Mistake]:
         for how, array in _turned(step.value):
             together.setdefault(how, {})[step] = array
             yield _transposition(how, {step: array})
+        for ours, twin in scene.weights:
+            if twin and twin.name == _name(step) and len(ours.shape) == 2 < len(step.shape):
+                held = (ours.read(), ours.read().T) if ours.size == twin.size else ()
+                yield from (
+                    _transposition("transposed", {step: a.reshape(step.shape)}) for a in held
+                )
     yield from (_transposition(how, all_) for how, all_ in together.items() if len(all_) > 1)
 
 
 def _transposition(how: str, changes: dict[Step, Array]) -> Mistake:
     names = " and ".join(short(*map(_name, changes)))
     fix = "Load its transpose: nn.Dense holds (out, in), as torch's Linear does, and Conv1D (in, out)."
-    if next(iter(changes)).value.ndim > 2:
+    if next(iter(changes)).value.ndim > 2 and how != "transposed":
         fix = "Load it as (out, in, height, width), which both frameworks use."
     return Mistake("weight-transposed", f"It holds the reference's {names} {how}.", fix, changes)
 
