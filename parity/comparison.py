@@ -181,6 +181,7 @@ def _resolve_excuses(excuse: Excuses, theirs: TorchAdapter, ours: MindSporeAdapt
         non_finite=select(
             excuse.non_finite, {node.path for node in ours.parts}, "cell of the port"
         ),
+        dropout=select(excuse.dropout, {node.path for node in ours.parts}, "cell of the port"),
         outputs=excuse.outputs,
         empty_capture=excuse.empty_capture,
     )

@@ -214,11 +214,13 @@ class Excuses:
     """Final outputs that one side lacks, such as ``pooler_output`` or ``2``."""
     non_finite: Sequence[str] = ()
     """Port cells that may give NaN or infinity where the reference does not."""
+    dropout: Sequence[str] = ()
+    """Port cells whose dropout rate in training mode may differ."""
     empty_capture: bool = False
     """Accept a comparison that could look at nothing."""
 
     def __post_init__(self) -> None:
-        for name in ("weights", "outputs", "non_finite"):
+        for name in ("weights", "outputs", "non_finite", "dropout"):
             given = getattr(self, name)
             patterns = [given] if isinstance(given, str) else given
             if not isinstance(patterns, Collection) or not all(
