@@ -75,14 +75,3 @@ KERNELS: dict[str, Callable[..., Any]] = {
     ),
 }
 """What MindSpore's kernels are documented to compute, on their own arguments."""
-
-ROUNDING = {"float32": 2.0**-24, "float16": 2.0**-11, "bfloat16": 2.0**-8}
-
-
-def rounded(x: Array, dtype: str) -> Array:
-    """Through half precision and back to float32."""
-    if dtype == "float16":
-        with np.errstate(over="ignore"):
-            return x.astype(np.float16).astype(np.float32)
-    bits = np.array(x, np.float32).view(np.uint32)
-    return np.asarray((bits + 0x7FFF + ((bits >> 16) & 1)) & 0xFFFF0000, np.uint32).view(np.float32)

@@ -13,6 +13,7 @@ from parity.diagnosis.mistakes.arithmetic import live_dropout
 from parity.frameworks.mindspore_side import MindSporeAdapter
 from parity.judging.culprits import Diagnosis
 from parity.judging.measure import measure
+from parity.precision.formats import LARGEST_FLOAT16
 from parity.records import Array, Value
 from parity.result import Bound
 from parity.runs.trace import Launch
@@ -26,7 +27,6 @@ from parity.runs.treatments import (
 )
 
 _DELICATE = ("Softmax", "Exp", "LayerNorm", "Rsqrt", "Sqrt", "Cos", "Sin", "Mean", "ReduceMean")
-_LARGEST_HALF = 65504
 
 
 @dataclass
@@ -114,7 +114,9 @@ def precision(patient: Patient) -> Diagnosis | None:
     first = first or next(iter(launches or heard.halves))
     fix = "Raise that step to float32 with x.astype(ms.float32), and cast its result back."
     if (overflow := heard.non_finite) and overflow.dtype == "float16":
-        evidence = f"{overflow.name} overflows float16, whose largest number is {_LARGEST_HALF}."
+        evidence = (
+            f"{overflow.name} overflows float16, whose largest number is {LARGEST_FLOAT16:g}."
+        )
         cause = "precision" if np.isfinite(patient.found).all() else "non-finite"
         return Diagnosis(cause, f"{evidence} In float32 the port agrees.", fix, overflow.place)
     does = f"computes {first.name} in" if launches else "rounds a tensor to"

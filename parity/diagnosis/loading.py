@@ -7,9 +7,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from parity.diagnosis.mistakes.weights import short, swapped
-from parity.formulas import rounded
 from parity.judging.culprits import Charge, Diagnosis
 from parity.pairing.fingerprints import Links
+from parity.precision.formats import rounded
 from parity.records import Node, Weight
 from parity.runs.trace import Frame
 

@@ -108,7 +108,7 @@ class _Observer:
     def __init__(
         self, bench: Bench, trace: Trace, top: Frame, treatment: Treatment, focus: _Focus
     ) -> None:
-        self._port, self._noise = bench.port, bench.limits.noise
+        self._port, self._noise = bench.port, bench.limits.noise_of
         self._overwrite = trace.plan.overwrite
         self._treatment, self._focus = treatment, focus
         self._due: list[Iterator[Frame]] = [iter([top])]
@@ -141,7 +141,12 @@ class _Observer:
         results = {}
         for site in frame.outputs:
             view, found = site.view, site.error
-            if not view or not found or not site.item.is_data or found.hidden_error > self._noise:
+            if (
+                not view
+                or not found
+                or not site.item.is_data
+                or found.hidden_error > self._noise(view.value)
+            ):
                 return None
             if holds_masked_scores(view.value):
                 return None
@@ -179,6 +184,6 @@ class _Observer:
             return None
         if holds_masked_scores(value := view.value):
             return None
-        if value.hidden is None or not site.error or site.error.hidden_error <= self._noise:
+        if value.hidden is None or not site.error or site.error.hidden_error <= self._noise(value):
             return view.restore(value.load())
         return view.restore(np.where(value.hidden, view.align(array), value.load()))

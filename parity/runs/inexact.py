@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections import defaultdict
 from glob import escape
 
-from parity.formulas import ROUNDING
 from parity.judging.limits import Limit
+from parity.precision.formats import UNITS
 from parity.result import Bound, Measurement, Result, passing_limit
 from parity.runs.bench import Bench
 from parity.runs.focus import error_under, free_from
@@ -24,7 +24,7 @@ _MARGIN = 1.5
 
 def is_inexact(kernel: Launch) -> bool:
     """Rather than wrong."""
-    return kernel.figure <= max(1e-3, 64 * ROUNDING.get(kernel.dtype, 0))
+    return kernel.figure <= max(1e-3, 64 * UNITS.get(kernel.dtype, 0))
 
 
 def _is_slight(found: Measurement | None, limit: Bound) -> bool:

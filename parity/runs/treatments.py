@@ -9,15 +9,15 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from parity.formulas import KERNELS, ROUNDING
+from parity.formulas import KERNELS
 from parity.frameworks.kernels import Interception, Kernel, widened, writing_in_place
+from parity.precision.formats import UNITS
 from parity.records import Array
 from parity.runs.trace import Launch
 
 if TYPE_CHECKING:
     from parity.frameworks.mindspore_side import MindSporeAdapter
 
-_HALVES = ("float16", "bfloat16")
 _MOVES = ("Cast", "Reshape", "Transpose", "ExpandDims", "Squeeze", "Split", "Slice", "Contiguous")
 _MOST_SOFTMAXES = 4
 
@@ -77,7 +77,7 @@ class Overhearing(Treatment):
         if not (found := self._float(result)):
             return result
         tensor, dtype = found
-        if dtype in _HALVES:
+        if dtype in UNITS:
             self.halves.append(self._launch(kernel.name, dtype))
         if kernel.name.startswith(_MOVES[1:]):
             return result
@@ -115,7 +115,7 @@ class ExactKernels(Treatment):
     def handle(self, kernel: Kernel) -> Any:
         port, result = self.port, kernel.launch(kernel.arguments)
         found = self._float(result) if kernel.name in KERNELS else None
-        if not found or found[1] not in ROUNDING or not found[0].size:
+        if not found or found[1] == "float64" or not found[0].size:
             return result
         given = [
             port.to_numpy(a).astype(np.float64) if isinstance(a, port.tensor_type) else a
@@ -149,11 +149,11 @@ class FullPrecision(Treatment):
     """Computes in float32 whatever the port computes in half precision."""
 
     def dtype_for(self, dtype: str) -> str:
-        return "float32" if dtype in _HALVES else dtype
+        return "float32" if dtype in UNITS else dtype
 
     def handle(self, kernel: Kernel) -> Any:
         result = kernel.launch(list(map(self._wide, kernel.arguments)))
-        if (found := self._float(result)) and found[1] in _HALVES:
+        if (found := self._float(result)) and found[1] in UNITS:
             return widened(kernel.arguments[0]) if kernel.name == "Cast" else self._wide(result)
         return result
 
@@ -161,7 +161,7 @@ class FullPrecision(Treatment):
         if isinstance(argument, tuple | list):
             return type(argument)(map(self._wide, argument))
         found = self._float(argument)
-        return widened(argument) if found and found[1] in _HALVES else argument
+        return widened(argument) if found and found[1] in UNITS else argument
 
 
 class NoDropout(Treatment):

@@ -20,7 +20,7 @@ from parity.diagnosis.mistakes.common import (
 )
 from parity.diagnosis.mistakes.rotary import is_rotary
 from parity.diagnosis.scene import Mistake, Scene
-from parity.formulas import rounded
+from parity.precision.formats import rounded
 from parity.records import Array
 from parity.steps import Step
 
