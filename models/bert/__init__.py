@@ -42,6 +42,5 @@ CLASSIFIER = parity.Port(
     config=BertConfig(**SMALL, num_labels=5),
     inputs=parity.Text(labels=True),
     pretrained="cross-encoder/ms-marco-MiniLM-L6-v2",
-    limits=FOLDER / "tolerances" / "bert-classifier.toml",
     model_types=(),
 )

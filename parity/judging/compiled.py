@@ -35,7 +35,7 @@ def adopt_own_errors(compiled: CompiledRun, trace: Trace, limits: LimitTable) ->
     is_sound, healed = not trace.failures, set()
     for site, found in compiled.own.items():
         item = site.item
-        admitted = limits.own(item.cell, value=value_of(site.view)).admits(found)
+        admitted = (item.limit or limits.own(item.cell, value=value_of(site.view))).admits(found)
         if site.failure and admitted:
             item.view, item.own, site.failure = item.view or site.failure.expected, found, None
             healed.add(site.supplier.node)
@@ -64,7 +64,9 @@ def compiled_findings(
         return
     # Each mode is within the limit of the other, and only the graph is over it from the reference.
     for site, found in compiled.own.items():
-        if not limits.own(site.item.cell, value=value_of(site.view)).admits(found):
+        if not (site.item.limit or limits.own(site.item.cell, value=value_of(site.view))).admits(
+            found
+        ):
             frame = site.supplier
             sentence = f"Compiled, a tensor that it makes {how_far(found)}"
             yield (

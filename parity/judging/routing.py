@@ -26,8 +26,11 @@ def left_out_step(site: Site, expected: Value, trace: Trace) -> Frame:
         if _could_have(frame, item, expected):
             return frame
     for passed in trace.sites[item.born + 1 : site.index]:
-        if passed.item is item and passed.side == "output" and _is_idle(passed.frame, expected):
-            return passed.frame
+        if passed.item is item and passed.side == "output":
+            frame = passed.frame
+            was_given = frame.children and any(given.item is item for given in frame.inputs)
+            if _is_idle(frame, expected) or (was_given and _could_have(frame, item, expected)):
+                return frame
     due = [frame for frame in producers if frame.children and _returns(frame, expected)]
     if not due and not consumers and not top.node.builtin:
         return top

@@ -81,7 +81,9 @@ def lone_weights(
     for node, weight, missing, lines in lone(reference, links.reference, links.port):
         cells = should_hold(node, weight)
         parts = [part for cell in cells if cell for part in cell.walk() if part in known]
-        alike = [each.cell for each in found if each.side == "port" and each.weight.size == weight.size]
+        alike = [
+            each.cell for each in found if each.side == "port" and each.weight.size == weight.size
+        ]
         around = [c for c in alike if c and any(cell in c.walk() for cell in cells)]
         for cell in parts or around or cells:
             found.append(LoneWeight(weight, "reference", cell, missing, lines))

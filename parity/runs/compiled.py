@@ -146,7 +146,9 @@ class _Inspection:
         go(isolation)
         limits = self._bench.limits
         is_wrong = self._drifts(self._run.final) or any(
-            not limits.own(site.item.cell, value=value_of(site.view)).admits(found)
+            not (site.item.limit or limits.own(site.item.cell, value=value_of(site.view))).admits(
+                found
+            )
             for site, found in isolation.own.items()
         )
         return isolation.own, self._follow(go) if is_wrong else []
