@@ -6,6 +6,7 @@ import inspect
 import logging
 import os
 import sys
+import traceback
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
@@ -151,6 +152,14 @@ def load_state(cell: Any, state: Mapping[str, Array]) -> None:
     cell.init_parameters_data()
 
 
+def _end_mixed_precision(error: BaseException | None) -> None:
+    """An exception inside a cell with ``to_float`` leaves every later operator in that dtype."""
+    for frame, _ in traceback.walk_tb(error.__traceback__ if error else None):
+        is_call = frame.f_code.co_name == "_complex_call"
+        if is_call and (kind := getattr(frame.f_locals.get("self"), "mixed_precision_type", None)):
+            _EXECUTOR.set_mixed_precision_type(type(kind).NOTSET, False)
+
+
 def _is_in(kind: type, file: str, line: int) -> bool:
     """Whether that line belongs to one of the class's methods."""
     methods = (
@@ -281,7 +290,11 @@ class MindSporeAdapter(Adapter):
             undo.callback(self._restore_rebound)
             if observer:  # Python cannot watch a compiled graph
                 undo.enter_context(self.uncompiled())
-            return super().perform(work, observer, what)
+            try:
+                return super().perform(work, observer, what)
+            except BaseException as error:
+                _end_mixed_precision(error.__cause__ if isinstance(error, ModelError) else error)
+                raise
 
     def _failure(self, node: Node, error: Exception, what: str) -> ModelError:
         """Python's traceback does not reach into a graph, but the compiler's does."""

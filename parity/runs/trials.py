@@ -22,7 +22,7 @@ from parity.runs.isolated import run_isolated
 from parity.runs.trace import Plan, Site, SiteKey, Trace
 from parity.runs.treatments import Treatment
 
-_GROSS = 1e-2
+_GROSS, _GROSS_IN_HALF = 1e-2, 0.2
 _ROUNDS = 4
 _CLOSE_UP_CALLS = 24
 _CLOSE_UP_BYTES = 64 << 20
@@ -62,7 +62,7 @@ def _is_right_the_second_time(bench: Bench, trace: Trace) -> bool:
     """Then a trial would take that for its own doing."""
     for site in trace.failures[:1] if not trace.error else ():
         again, first = error_under(bench, trace, site, Treatment(bench.port)), site.error
-        limit = bench.limits.own(site.item.cell, value=site.view and site.view.value)
+        limit = bench.limits.own(site.item.cell, value=site.view.value if site.view else None)
         return bool(again and first and limit.admits(again) and again.error < first.error / 10)
     return False
 
@@ -177,7 +177,8 @@ def _join_halves(bench: Bench, trace: Trace) -> Trace:
 
 def _is_gross(site: Site) -> bool:
     found = site.error
-    return found is None or (found.error >= _GROSS and not found.non_finite)
+    gross = _GROSS_IN_HALF if site.view and site.view.value.noise else _GROSS
+    return found is None or (found.error >= gross and not found.non_finite)
 
 
 def _lacks(site: Site, excused: Collection[Node]) -> bool:
