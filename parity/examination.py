@@ -92,8 +92,16 @@ class Examination:
 
     def _probe(self, trace: Trace) -> tuple[dict[Node, Probe], list[tuple[Node, Finding]]]:
         """What the input may hide."""
+        from parity.frameworks.torch_side import seeded
+
         port, probes = self.bench.port, {}
-        with port.held(0), port.uncompiled(), self.reference.held(0), np.errstate(all="ignore"):
+        with (
+            port.held(0),
+            port.uncompiled(),
+            self.reference.held(0),
+            seeded(0),
+            np.errstate(all="ignore"),
+        ):
             rates = rate_findings(self.bench, trace, self.reference)
             findings = [
                 (node, found) for node, found in rates if node.path not in self.excused.dropout

@@ -10,7 +10,7 @@ import numpy as np
 
 from parity.diagnosis import cures, loading
 from parity.diagnosis.mistakes.attention import attentions
-from parity.diagnosis.mistakes.masks import describe_replaced
+from parity.diagnosis.mistakes.mask_patterns import describe_replaced
 from parity.diagnosis.origins import is_in_doubt, origin_of
 from parity.diagnosis.patterns import pattern
 from parity.diagnosis.registry import Diagnoser, Search
@@ -52,7 +52,7 @@ class Causes:
         self._faults: list[Fault] = []
         self._known: dict[Site | Node, Diagnosis | None] = {}
         self._holders: dict[Node, Node] = {}
-        """Parts that are never called, and that hold the weight for which their user was charged."""
+        """Parts that are never called, and hold the weight for which their user was charged."""
 
     def diagnose(self, charges: dict[Node, Charge]) -> list[str]:
         """Give each charge its diagnosis. The result is notes for the user."""
@@ -88,7 +88,9 @@ class Causes:
         probe = [(node, partial(self._of_probe, p)) for p in [self._probes.get(node)] if p]
         errors = [fault.mismatch.measurement for fault in charge.faults]
         is_slight = all(found and found.error < 1e-3 for found in errors)
-        for key, examine in [*probe, *faults] if is_slight else [*faults, *probe]:
+        both: list[tuple[Site | Node, Callable[[], Diagnosis | None]]]
+        both = [*probe, *faults] if is_slight else [*faults, *probe]
+        for key, examine in both:
             if key not in self._known:
                 self._known[key] = examine()
             yield self._known[key]
@@ -103,7 +105,8 @@ class Causes:
         doubtful: dict[Site, Array] = {}
 
         def watch(seen: Site, array: Array) -> None:
-            if fault.is_presumed and seen not in doubtful and is_in_doubt(seen):
+            is_earlier = fault.handed_over and seen.index < fault.handed_over.index
+            if fault.is_presumed and is_earlier and seen not in doubtful and is_in_doubt(seen):
                 doubtful[seen] = array.copy()
 
         def aligned(array: Array) -> Array:
@@ -151,7 +154,7 @@ class Causes:
         if found := cures.overheard(patient):
             return found
         target, layer = steps(), nodes[0].pattern
-        scene = target and self._scene(nodes, patient, target)
+        scene = self._scene(nodes, patient, target) if target else None
         is_worthwhile = self._misses[layer] < _MOST_MISSES
         mistake = scene and self._search.reproduced(scene, layer, is_worthwhile)
         if scene and mistake and (patient.is_repeatable or mistake.cause == "dropout"):

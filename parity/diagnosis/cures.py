@@ -60,8 +60,9 @@ class Patient:
 
     def is_cured_by(self, treatment: Treatment) -> bool:
         array = self.attempt(treatment)
-        fits = array is not None and array.shape == self.value.shape
-        return fits and self.limit.admits(measure(array, self.value))  # type: ignore[arg-type]
+        if array is None or array.shape != self.value.shape:
+            return False
+        return self.limit.admits(measure(array, self.value))
 
 
 def overheard(patient: Patient) -> Diagnosis | None:

@@ -1,4 +1,4 @@
-"""Find the first tensor of the port that shows a reproduced mistake. Its maker made that mistake."""
+"""Find the first tensor of the port that shows a reproduced mistake, and so its maker."""
 
 from __future__ import annotations
 
@@ -7,8 +7,10 @@ from collections.abc import Iterable
 import numpy as np
 
 from parity.diagnosis.mistakes.common import close
+from parity.diagnosis.mistakes.maskings import maskings
 from parity.diagnosis.scene import Mistake, Scene
 from parity.judging.measure import BLOCKED
+from parity.pairing.attention_masks import blocked_by
 from parity.pairing.layouts import layouts
 from parity.records import Array
 from parity.runs.trace import Frame, Site
@@ -19,8 +21,12 @@ _PLACES = 256
 
 def is_in_doubt(site: Site) -> bool:
     """It is unpaired, or paired in a layout that may have exchanged two axes of one length."""
-    view = site.view
-    if site.failure or not site.item.is_data or not site.item.maker:
+    view, item = site.view, site.item
+    if site.failure or not item.maker:
+        return False
+    if item.mask:
+        return len(item.shape) > 1 and min(item.shape[-2:]) > 1
+    if not item.is_data:
         return False
     return not view or len(set(view.layout.split)) < len(view.layout.split)
 
@@ -30,7 +36,12 @@ def origin_of(
 ) -> Site | None:
     """``seen`` are the tensors in doubt that came before the fault was noticed, in their order."""
     results = None
+    masks = [site for site in culprit.inputs if site.item.mask]
     for site, array in seen:
+        if site.item.mask:
+            if masks == [site] and _is_applied(array, scene, mistake):
+                return site
+            continue
         if any(close(array, step.value, scene.tolerance) for step in scene.steps):
             continue
         results = results or rerun(scene.steps, mistake.changes)
@@ -39,6 +50,21 @@ def origin_of(
             maker = site.item.maker
             return None if not maker or maker is culprit or _is_right_elsewhere(maker) else site
     return None
+
+
+def _is_applied(mask: Array, scene: Scene, mistake: Mistake) -> bool:
+    """The attention blocks just what it was told to."""
+    for masking in scene.shared(maskings):
+        if masking.logits in mistake.changes and mask.shape[-2:] == masking.blocked.shape[-2:]:
+            used = mistake.changes[masking.logits].reshape(masking.blocked.shape) <= BLOCKED
+            told = blocked_by(mask).reshape(len(mask) if mask.ndim > 2 else 1, -1, *mask.shape[-2:])
+            fits = all(a in (1, b) for a, b in zip(told.shape, used.shape, strict=True))
+            return (
+                mistake.cause == "attention-mask"
+                and fits
+                and not ((told != used) & masking.real).any()
+            )
+    return False
 
 
 def _is_right_elsewhere(frame: Frame) -> bool:

@@ -43,7 +43,7 @@ def _loading(point: EntryPoint) -> Diagnoser:
 
 
 class Search:
-    """Tries the diagnosers in turn, and first whatever was right in the same layer of another block."""
+    """Tries each diagnoser, and first what was right for the same layer of another block."""
 
     def __init__(self, diagnosers: Sequence[Diagnoser]) -> None:
         self.notes: list[str] = []
@@ -72,7 +72,6 @@ class Search:
                     return mistake
         except Exception as error:
             name = getattr(diagnoser, "__name__", repr(diagnoser))
-            self.notes.append(
-                f"The diagnoser {name} was left out, as it raised {summarise(error)} {origin(error)}".strip()
-            )
+            raised = f"{summarise(error)} {origin(error)}".strip()
+            self.notes.append(f"The diagnoser {name} was left out, as it raised {raised}")
         return None

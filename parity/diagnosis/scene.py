@@ -198,7 +198,9 @@ class Scene:
             return None
         if result.shape != self.port.shape:
             return None
-        return result if self._spared is None else np.where(self._spared, self.value.load(), result)
+        if self._spared is not None:
+            result = np.where(self._spared, self.value.load(), result)
+        return result
 
     @cached_property
     def _spared(self) -> Array | None:
@@ -216,7 +218,7 @@ class Scene:
     def _residual(self, result: Array) -> Array:
         sample, is_open, scale = self._sample
         ours = self.visible(result)
-        return np.where(is_open | (ours > BLOCKED), ours - sample, 0) / scale
+        return np.where(is_open | (ours > BLOCKED), (ours - sample) / scale, 0)
 
 
 def _size(residual: Array) -> float:

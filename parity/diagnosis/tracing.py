@@ -151,7 +151,7 @@ class _Follower:
                 raise _Found
         if value.content not in self._known or value.is_mask or not step.operands:
             return step
-        return Step("known", origin=step.origin, module=value.maker and value.maker.node)
+        return Step("known", origin=step.origin, module=value.maker.node if value.maker else None)
 
 
 def _unfused(step: Step) -> Iterator[Step]:

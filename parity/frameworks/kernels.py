@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -67,7 +68,7 @@ def widened(tensor: Any) -> Any:
 
 @contextmanager
 def writing_in_place(ignored: Callable[[str], bool]) -> Iterator[None]:
-    """``ignored`` hears of each ``add_`` or the like that changed nothing, and says if it should."""
+    """``ignored`` hears of each ``add_`` or the like that does nothing, and may want it to."""
 
     import mindspore as ms
 
@@ -85,4 +86,23 @@ def writing_in_place(ignored: Callable[[str], bool]) -> Iterator[None]:
         for name in _IN_PLACE:
             if method := getattr(ms.Tensor, name, None):
                 undo.enter_context(patch.object(ms.Tensor, name, writing(name, method)))
+        yield
+
+
+@contextmanager
+def hearing_dropout(heard: Callable[[Any, float], None]) -> Iterator[None]:
+    """Tell of each idle ``ops.dropout`` in a cell's own code, with the cell and the rate."""
+    from mindspore import ops
+
+    dropout = ops.dropout
+
+    def hearing(
+        input: Any, p: float = 0.5, training: bool = True, *args: Any, **kwargs: Any
+    ) -> Any:
+        caller = sys._getframe(1)
+        if not training and caller.f_code.co_argcount and "training" in caller.f_code.co_names:
+            heard(caller.f_locals.get(caller.f_code.co_varnames[0]), p)
+        return dropout(input, p, training, *args, **kwargs)
+
+    with patch.object(ops, "dropout", hearing):
         yield

@@ -178,7 +178,7 @@ class Tracer(TorchDispatchMode):
             step = Step(name, arguments, run, module=self.module)
             step.origin = _origin(name, step.operands, not tensor.is_floating_point())
             step = self._unfuse(step)
-            if tensor is written and tensor.nbytes < tensor.untyped_storage().nbytes():
+            if written is not None and tensor.nbytes < tensor.untyped_storage().nbytes():
                 self._writes[_address(tensor)].append((step, _geometry(tensor)))
             self.bind(tensor, step)
             self._seen(step)

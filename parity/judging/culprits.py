@@ -47,6 +47,8 @@ class Charge:
     other: list[tuple[str, str]] = field(default_factory=list)
     """Causes and their explanations, for what no single tensor shows."""
     findings: list[Finding] = field(default_factory=list)
+    probed: float = 0.0
+    """Its error on a probe, where the input shows the fault too."""
     diagnosis: Diagnosis | None = None
 
 
@@ -136,7 +138,7 @@ def culprit_of(node: Node, charge: Charge, frame: Frame | None, limit: Bound) ->
         line=place[1] if place else None,
         error=error,
         limit=limit,
-        passing_limit=passing_limit(error) if error and by_numbers else None,
+        passing_limit=passing_limit(max(error, charge.probed)) if error and by_numbers else None,
         different_behaviour=is_measured and (not found or found.error >= DIFFERENT_BEHAVIOUR),
         evidence=diagnosis.evidence,
         fix=diagnosis.fix,

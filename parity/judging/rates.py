@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -78,30 +78,37 @@ def rate_findings(
             if any(theirs.of(c.node) is not None for c in bench.anchors.consumers.get(content, ())):
                 on_value[content].append((frame, rate))
                 continue
-        if rate is None and frame.node.builtin and frame.counterparts:
-            rate = next(iter(ours.stated([frame.node])), None)
-        if rate is None or (site and site.failure):
-            continue
-        # The reference calls a function there, or a fused operator.
-        around = next((f.counterparts for f in frame.lineage() if f.span and f.counterparts), [])
-        nodes = [node for call in around[:1] for node in call.node.walk()]
-        rates = {node: found for node in nodes if (found := theirs.of(node)) is not None}
-        due = theirs.stated(nodes) | {r for node, r in rates.items() if not called.get(node)}
-        if not _takes_scores(frame):  # any of them may be meant, or one written into the code
-            due = due | set(rates.values()) if any(due) else set()
-        if due and not any(abs(rate - other) <= _SAME for other in due) and (rate or len(due) == 1):
-            yield (
-                frame.node,
-                _finding(
-                    frame, rate, min(due, key=lambda r: min(abs(r - rate), abs(1 - r - rate)))
-                ),
-            )
+        node = frame.node
+        if rate is not None:
+            is_sound = site and not site.failure
+            unpaired = [rate] if is_sound else []
+        elif node.builtin:
+            unpaired = list(ours.stated([node])) if frame.counterparts else []
+        else:
+            unpaired = trace.rates.get(id(bench.port.parts[node]), [])
+        takes_scores = node.builtin and (rate is None or (site and len(site.item.shape) == 4))
+        due = _rates_around(frame, theirs, called, bool(takes_scores)) if unpaired else set()
+        for rate in unpaired if due else ():
+            if not any(abs(rate - other) <= _SAME for other in due) and (rate or len(due) == 1):
+                _, nearest = min((min(abs(r - rate), abs(1 - r - rate)), r) for r in due)
+                yield node, _finding(frame, rate, nearest)
+                break
     for content, group in on_value.items():
         yield from _on_one_value(group, bench.anchors.consumers[content], theirs)
 
 
-def _takes_scores(frame: Frame) -> bool:
-    return bool(frame.span) or len(frame.inputs[0].item.shape) == 4
+def _rates_around(
+    frame: Frame, theirs: _Rates, called: Mapping[Node, list[Call]], takes_scores: bool
+) -> set[float]:
+    """What the rate may be, where no module of the reference takes the same tensor."""
+    around = next((f.counterparts for f in frame.lineage() if f.span and f.counterparts), [])
+    nodes = [node for call in around[:1] for node in call.node.walk()]
+    rates = {node: rate for node in nodes if (rate := theirs.of(node)) is not None}
+    unseen = theirs.stated(nodes) | {rate for node, rate in rates.items() if not called.get(node)}
+    if takes_scores:  # a fused attention is given its rate, and calls no module
+        return unseen
+    every = unseen | set(rates.values())
+    return every if any(every) else set()
 
 
 def _on_one_value(
@@ -121,5 +128,5 @@ def _finding(frame: Frame, rate: float, due: float) -> Finding:
     fix = f"Use a rate of {due:.3g}, as in nn.Dropout(p={due:.3g})."
     if abs(1 - due - rate) <= _SAME:
         fix += " Without p=, the first argument is the share to keep."
-    place = locate(frame.node, frame, None, True)
+    place = locate(frame.node, frame, None, not frame.children)
     return Finding("dropout", "", None, place, Diagnosis("dropout", evidence, fix))

@@ -98,6 +98,8 @@ def judge(
     for node, finding in probed:
         if node not in charges or finding.diagnosis:
             charges[node].findings.append(finding)
+        elif finding.measurement:
+            charges[node].probed = finding.measurement.error
     layers = layer_records(bench, trace, free, faults, tolerated, set(charges))
     makers = {site.slot: site.item.cell for top in trace.frames[:1] for site in top.outputs}
     due = final.values

@@ -103,14 +103,14 @@ def _finding(finding: Finding) -> Iterator[str]:
         parts.append(f"{_short(culprit.file)}:{culprit.line}")
     yield f"  {'   '.join(parts)}"
     yield from (f"    {line}" for line in culprit.explanation.splitlines())
-    if len(finding.places) > 1:
-        yield f"    In {len(finding.places)} places: {numbered(place.path for place in finding.places)}"
+    if paths := [place.path for place in finding.places if len(finding.places) > 1]:
+        yield f"    In {len(paths)} places: {numbered(paths)}"
     last = []
     if culprit.reference_path:
         last.append(f"In the reference: {culprit.reference_path}.")
     if culprit.different_behaviour:
         last.append("This is different behaviour, not rounding.")
-    if culprit.passing_limit is not None and not (culprit.fix or culprit.different_behaviour):
+    if culprit.passing_limit is not None and not culprit.different_behaviour:
         last.append(f"A limit of {culprit.passing_limit:.1e} would have passed.")
     if last:
         yield f"    {' '.join(last)}"

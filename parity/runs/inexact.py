@@ -116,7 +116,7 @@ def kernel_notes(trace: Trace, drifting: Launch | None, device: str) -> list[str
         groups[drifting.name].append(("", drifting))
     return [
         f"kernel: {_words(max((k for _, k in group), key=lambda k: k.figure), device)}, in "
-        f"{some(dict.fromkeys(path or 'the model' for path, _ in group))}. The port agrees when that "
-        "is exact, so it is not held against it."
+        f"{some(dict.fromkeys(path or 'the model' for path, _ in group))}. The port agrees when "
+        "that is exact, so it is not held against it."
         for group in groups.values()
     ]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -40,7 +40,7 @@ class Probe:
 
     @property
     def given(self) -> Array:
-        return _noise(self.shape) * np.float32(self.spread)
+        return np.asarray(_noise(self.shape) * np.float32(self.spread))
 
     @property
     def limit(self) -> Bound:
@@ -89,7 +89,7 @@ def failed_probes(
     """At most one for each cell."""
     frames = {frame.node: frame for frame in reversed(trace.frames) if _is_simple(frame)}
     for frame in reversed(frames.values()):
-        if not (call := _counterpart(frame)):
+        if not (call := _counterpart(frame)) or bench.limits.own(frame.node).absolute:
             continue
         is_norm = bool(call.weights) or "norm" in call.node.kind.__name__.lower()
         for spread in _NORM_SPREADS if is_norm else _ACTIVATION_SPREADS:
@@ -179,5 +179,5 @@ def _shape(frame: Frame, call: Call) -> Shape:
 
 
 @lru_cache(maxsize=8)
-def _noise(shape: Shape) -> Any:
+def _noise(shape: Shape) -> Array:
     return np.random.default_rng(0).standard_normal(shape, np.float32)

@@ -202,6 +202,8 @@ class Trace:
     error: ModelError | None = None
     inexact: list[tuple[Site, Launch]] = field(default_factory=list)
     """Errors over the limit that are the kernels' and not the port's."""
+    rates: dict[int, list[float]] = field(default_factory=dict)
+    """By the id of a cell, the rates that its code gave to the dropout function."""
     origins: dict[Site, Site] = field(default_factory=dict)
     """For a failure, the first site that shows the mistake which reproduces it."""
     is_unrepeatable: bool = False

@@ -13,6 +13,7 @@ from dataclasses import replace
 from itertools import pairwise
 
 from parity.capture.recorder import CloseUp
+from parity.frameworks.kernels import hearing_dropout
 from parity.pairing.siblings import crossed_siblings
 from parity.records import Node, Recording
 from parity.runs.bench import Bench
@@ -55,7 +56,11 @@ def isolate_again(bench: Bench, first: Trace) -> Trace | None:
 
 
 def _run(bench: Bench, plan: Plan) -> Trace:
-    return clear_inexact(bench, run_isolated(bench, plan))
+    rates: dict[int, list[float]] = {}
+    with hearing_dropout(lambda cell, rate: rates.setdefault(id(cell), []).append(rate)):
+        trace = run_isolated(bench, plan)
+    trace.rates = rates
+    return clear_inexact(bench, trace)
 
 
 def _is_right_the_second_time(bench: Bench, trace: Trace) -> bool:
@@ -69,10 +74,7 @@ def _is_right_the_second_time(bench: Bench, trace: Trace) -> bool:
 
 def _widen(bench: Bench, trace: Trace) -> Trace:
     """A cell that hands on half precision makes the next ones compute in it."""
-    narrow = [site for site in trace.failures if "float16" in site.dtype]
-    if len(narrow) < 2 or any(
-        "float16" in site.dtype and site.view for site in trace.sites[: narrow[0].item.born]
-    ):
+    if bench.limits.is_half or not any("float16" in site.dtype for site in trace.failures[:-1]):
         return trace
     trial = _run(bench, replace(trace.plan, widen=True))
     return trial if len(trial.failures) < len(trace.failures) and not trial.error else trace

@@ -13,7 +13,7 @@ from parity.diagnosis.mistakes.common import close, number, scalar
 from parity.diagnosis.scene import Mistake, Scene
 from parity.frameworks.torch_steps import operator
 from parity.records import Array
-from parity.steps import Step
+from parity.steps import Changes, Step
 
 _CURVED = frozenset(
     {"gelu", "relu", "relu6", "silu", "tanh", "sigmoid", "leaky_relu", "elu", "selu", "celu", "erf"}
@@ -72,6 +72,9 @@ class Curve:
     result: Step
     function: Function
 
+    def leaking(self, slope: float) -> Changes:
+        return self.mistaken(_leaky(slope)).changes
+
     def mistaken(self, other: Function) -> Mistake:
         due = self.function
         ours = "applies no activation" if other is _NONE else f"computes {other.name}"
@@ -129,8 +132,7 @@ def another_function(scene: Scene) -> Iterator[Mistake]:
     for curve in found:
         others = [other for other in (*FUNCTIONS, _NONE) if other is not curve.function]
         yield from map(curve.mistaken, others)
-        slope = scene.fit(lambda c, at=curve: at.mistaken(_leaky(c)).changes, [0.2])  # type: ignore[misc]
-        if not math.isnan(slope):
+        if not math.isnan(slope := scene.fit(curve.leaking, [0.2])):
             yield curve.mistaken(_leaky(slope))
         twice = {curve.result: curve.function.apply(curve.result.value)}
         yield Mistake(

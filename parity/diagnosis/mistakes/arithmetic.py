@@ -18,7 +18,7 @@ from parity.diagnosis.mistakes.common import (
     ratio,
     with_scalar,
 )
-from parity.diagnosis.mistakes.rotary import is_rotary
+from parity.diagnosis.mistakes.frequencies import is_rotary
 from parity.diagnosis.scene import Mistake, Scene
 from parity.precision.formats import rounded
 from parity.records import Array

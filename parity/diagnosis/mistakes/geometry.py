@@ -33,18 +33,21 @@ def padding(scene: Scene) -> Iterator[Mistake]:
         due, none = given["padding"], "valid" if isinstance(given["padding"], str) else [0] * rank
         fix = f'Use pad_mode="pad" with padding={_spelt(due)}.'
         if source.name in ("pad", "constant_pad_nd"):
-            fix = f'Pad with ops.pad(x, {tuple(source.arguments["pad"])}, {source.arguments.get("mode", "constant")!r}), and use pad_mode="valid".'
+            amounts, how = tuple(source.arguments["pad"]), source.arguments.get("mode", "constant")
+            fix = f'Pad with ops.pad(x, {amounts}, {how!r}), and use pad_mode="valid".'
             due, source = source.arguments["pad"], source.operands[0]
         elif isinstance(due, str) or not any(_each(due, rank)):
             fix = f'Use pad_mode="{due if isinstance(due, str) else "valid"}".'
         theirs = f"the reference pads by {_spelt(due)}"
 
         def padded(
-            sides: _Sides, mode: str, step: Step = step, x: Array = source.value, none: Any = none
+            sides: _Sides, mode: Any, step: Step = step, x: Array = source.value, none: Any = none
         ) -> dict[Step, Array]:
             widths = [(0, 0)] * (x.ndim - len(sides)) + sides
-            fill = {"constant_values": -np.inf} if mode == "nothing" else {}
-            array = np.pad(x, widths, "constant" if fill else mode, **fill)  # type: ignore[call-overload]
+            is_empty = mode == "nothing"
+            array = (
+                np.pad(x, widths, constant_values=-np.inf) if is_empty else np.pad(x, widths, mode)
+            )
             return {step: step.again({step.operands[0]: array}, padding=none)}
 
         usual = "nothing" if step.name.startswith("max") else "constant"

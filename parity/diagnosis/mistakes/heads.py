@@ -9,8 +9,8 @@ import numpy as np
 
 from parity.diagnosis.mistakes.attention import Attention, attentions
 from parity.diagnosis.mistakes.common import close
-from parity.diagnosis.mistakes.masks import maskings
-from parity.diagnosis.mistakes.rotary import rotations
+from parity.diagnosis.mistakes.maskings import maskings
+from parity.diagnosis.mistakes.rotations import rotations
 from parity.diagnosis.mistakes.scores import scale_of
 from parity.diagnosis.scene import Mistake, Scene
 from parity.formulas import softmax
@@ -120,8 +120,8 @@ def groups(scene: Scene) -> Iterator[Mistake]:
         shared = [name for name, repeats in heads.repeats.items() if repeats > 1]
         for names in dict.fromkeys((tuple(shared), *zip(shared))) if shared else ():
             evidence = (
-                f"It tiles the {' and '.join(names)} heads (0, 1, 0, 1); the reference repeats each "
-                "in place (0, 0, 1, 1)."
+                f"It tiles the {' and '.join(names)} heads (0, 1, 0, 1); the reference repeats "
+                "each in place (0, 0, 1, 1)."
             )
             changes = heads.changed({name: heads.parts[name] for name in names}, tiled=True)
             yield Mistake("head-layout", evidence, fix, changes)

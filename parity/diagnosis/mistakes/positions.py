@@ -7,8 +7,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from parity.diagnosis.mistakes.common import GROSS, MOVES, close, is_positional, like, unmoved
-from parity.diagnosis.mistakes.masks import heard_scores
-from parity.diagnosis.mistakes.rotary import is_rotary
+from parity.diagnosis.mistakes.frequencies import is_rotary
+from parity.diagnosis.mistakes.maskings import heard_scores
 from parity.diagnosis.scene import Mistake, Scene
 from parity.judging.measure import BLOCKED
 from parity.records import Array
@@ -58,7 +58,7 @@ def indices(scene: Scene) -> Iterator[Mistake]:
         for padding in scene.padding.values():
             if padding.shape[1] == ids.shape[-1]:
                 counted = np.maximum(np.cumsum(~padding, 1) - 1, 0)
-                evidence = "It counts positions from each sample's first real token; the reference does not."
+                evidence = "It counts positions from the first real token; the reference does not."
                 yield Mistake("position", evidence, "Use ops.arange(length).", {step: counted})
     for step in scene.named("slice"):
         if not step.is_data and step.value.dtype.kind == "f" and step.value.ndim > 1:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from parity.diagnosis.mistakes.attention import Attention, attentions
 from parity.diagnosis.mistakes.common import MOVES, factor_of, ratio
 from parity.diagnosis.scene import Mistake, Scene
-from parity.steps import Step
+from parity.steps import Changes, Step
 
 
 def scale_of(scene: Scene, attention: Attention) -> float:
@@ -29,12 +29,12 @@ def scale(scene: Scene) -> Iterator[Mistake]:
         _, heads, _, width = attention.part("query").shape
         usual = [1, width**-0.5, (heads * width) ** -0.5, 1 / width, width**0.5, heads**-0.5, due]
 
-        def scaled(value: float, step: Step = products, due: float = due) -> dict[Step, object]:
+        def scaled(value: float, step: Step = products, due: float = due) -> Changes:
             return {step: step.value * (value / due)}
 
-        found = scene.fit(scaled, usual, log=True)  # type: ignore[arg-type]
+        found = scene.fit(scaled, usual, log=True)
         if not math.isnan(found):
             evidence = f"Its scores are scaled by {ratio(found)}, the reference's by {ratio(due)}."
             fix = f"Multiply the scores by {ratio(due)}, once; a head is {width} wide."
             fix = "Do not scale the scores." if due == 1 else fix
-            yield Mistake("attention-scale", evidence, fix, scaled(found))  # type: ignore[arg-type]
+            yield Mistake("attention-scale", evidence, fix, scaled(found))

@@ -7,7 +7,6 @@ from itertools import combinations, permutations, product
 
 import numpy as np
 
-from parity.diagnosis.mistakes.common import unmoved
 from parity.diagnosis.scene import Mistake, Scene
 from parity.records import Array
 from parity.steps import Step
@@ -82,7 +81,7 @@ def transposed(scene: Scene) -> Iterator[Mistake]:
 
 def _transposition(how: str, changes: dict[Step, Array]) -> Mistake:
     names = " and ".join(short(*map(_name, changes)))
-    fix = "Load its transpose: nn.Dense holds (out, in), as torch's Linear does, and Conv1D (in, out)."
+    fix = "Load its transpose. nn.Dense and Linear hold (out, in); GPT-2's Conv1D, (in, out)."
     if next(iter(changes)).value.ndim > 2 and how != "transposed":
         fix = "Load it as (out, in, height, width), which both frameworks use."
     return Mistake("weight-transposed", f"It holds the reference's {names} {how}.", fix, changes)
@@ -142,7 +141,7 @@ def crossed(scene: Scene) -> Iterator[Mistake]:
     ]
     for first, second in combinations(results, 2):
         if first.shape == second.shape and first.module and second.module:
-            one, other = (unmoved(s).module.name for s in (first, second))  # type: ignore[union-attr]
+            one, other = first.module.name, second.module.name
             fix = "Load each weight where its result is used, or use each where it was loaded."
             for evidence, changes in (
                 (f"{one} as {other}, and {other} as {one}", {first: second, second: first}),
@@ -154,6 +153,5 @@ def crossed(scene: Scene) -> Iterator[Mistake]:
     for first, second in combinations(scene.named("split", "chunk", "split_with_sizes"), 2):
         if first.operands == second.operands and first.shape == second.shape:
             evidence = "It uses two parts of the fused projection each as the other."
-            changes = {first: second.value, second: first.value}
-            arrays = dict(changes)
+            arrays = {first: second.value, second: first.value}
             yield Mistake("weight-swapped", evidence, "Split it in the reference's order.", arrays)
