@@ -178,7 +178,7 @@ def test_a_result_comes_back_whole_from_strict_json(tmp_path):
     result = parity.compare(module(lambda s, x: x * 1), cell(lambda s, x: ops.sqrt(x)), (X,))
     result.save_json(tmp_path / "nan.json")
     document = json.loads((tmp_path / "nan.json").read_text(), parse_constant=pytest.fail)
-    assert (document["version"], document["passed"]) == (2, False)
+    assert (document["version"], document["passed"]) == (3, False)
     assert parity.load_results(tmp_path / "nan.json")[0].culprits[0].error == np.inf
 
 
@@ -195,12 +195,19 @@ def test_results_of_format_version_2_still_open():
     assert [(culprit.cause, culprit.step) for culprit in failed.culprits] == [("cache", 1)]
 
 
+def test_results_of_format_version_3_still_open():
+    (result,) = parity.load_results(Path(__file__).parent / "data" / "results-v3.json")
+    (finding,) = result.findings
+    assert (finding.cause, [place.path for place in finding.places]) == ("activation", ["1", "4"])
+    assert "approximate=False" in finding.fix
+
+
 @pytest.mark.parametrize(
     ("damage", "words"),
     [
         (lambda text: text[:200], "not whole JSON"),
         (lambda text: "[]", "not a file of parity results"),
-        (lambda text: text.replace('"version": 2', '"version": 3'), "version 3.*Upgrade"),
+        (lambda text: text.replace('"version": 3', '"version": 4'), "version 4.*Upgrade"),
         (lambda text: text.replace('"layers"', '"slayer"'), "damaged at results.0.layers"),
     ],
 )

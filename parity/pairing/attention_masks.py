@@ -18,10 +18,10 @@ def intended_mask(mask: Array, recorded: Iterable[Value]) -> Array | None:
     if mask.ndim < 2 or min(mask.shape[-2:]) < 2:
         return None
     masks = (value.load() for value in recorded if value.shape[-2:] == mask.shape[-2:])
-    options = [_blocked(other) for other in masks]
+    options = [blocked_by(other) for other in masks]
     if not options and mask.shape[-1] == mask.shape[-2]:
         options = [~np.tri(mask.shape[-1], dtype=bool)]
-    ours = _blocked(mask)
+    ours = blocked_by(mask)
     fitting = [_fitted(option, mask.shape) for option in options]
     blocked = min(fitting, key=lambda option: int((option != ours).sum()), default=ours)
     if (blocked == ours).all():
@@ -36,7 +36,7 @@ def _is_additive(mask: Array) -> bool:
     return mask.dtype.kind == "f" and mask.max() <= 0
 
 
-def _blocked(mask: Array) -> Array:
+def blocked_by(mask: Array) -> Array:
     """Flags come in either polarity. Most tokens may attend to themselves, which tells it."""
     if _is_additive(mask):
         return mask < 0

@@ -112,6 +112,7 @@ FAULTS = [
         rewriting("decoder.blocks.1.attention_norm", construct=normed_over_tokens),
         "decoder.blocks.1.attention_norm",
         "axis",
+        also={"norm-form": "A norm's axis is part of its formula."},
     ),
     Fault(
         "value biases not added",
@@ -133,6 +134,7 @@ FAULTS = [
         rewriting("decoder.norm", construct=without_beta),
         "decoder.norm",
         "bias",
+        also={"norm-form": "A norm's bias is part of its formula."},
     ),
     Fault(
         "pooled state keeps its token axis",

@@ -1,0 +1,172 @@
+"""Faults that the input hides, and errors that are the device's."""
+
+import mindspore as ms
+import numpy as np
+import pytest
+import torch
+from mindspore import nn, ops
+from torch import nn as tnn
+
+import parity
+from tests.zoo import culprits
+from tests.zoo.quick import X, cell, dense, module, norm
+
+
+def chain(theirs, ours, gain=1.0):
+    """A cell between two dense layers, whose input has about this size."""
+    reference = module(
+        lambda s, x: s.b(s.f(s.a(x) * gain)), a=tnn.Linear(16, 16), f=theirs, b=tnn.Linear(16, 8)
+    )
+    ours = ours if isinstance(ours, nn.Cell) else ours(reference.f)
+    port = cell(
+        lambda s, x: s.b(s.f(s.a(x) * gain)), a=dense(reference.a), f=ours, b=dense(reference.b)
+    )
+    return reference, port, (X,)
+
+
+def test_an_epsilon_under_the_noise_is_a_culprit():
+    result = parity.compare(*chain(tnn.LayerNorm(16), lambda f: norm(f, 1e-7), gain=100))
+    assert max(output.measurement.error for output in result.outputs) < 1e-6
+    (found,) = result.culprits
+    assert (found.path, found.cause) == ("f", "norm-epsilon")
+    assert found.evidence == "Its epsilon is 1e-07; the reference's is 1e-05."
+
+
+def test_it_is_found_in_another_layout_too():
+    reference = module(lambda s, x: s.f(s.a(x) * 100), a=tnn.Linear(16, 16), f=tnn.LayerNorm(16))
+    port = cell(
+        lambda s, x: s.f(s.a(x.swapaxes(0, 1)) * 100).swapaxes(0, 1),
+        a=dense(reference.a),
+        f=norm(reference.f, 1e-7),
+    )
+    assert [(c.path, c.cause) for c in parity.compare(reference, port, (X,)).culprits] == [
+        ("f", "norm-epsilon")
+    ]
+
+
+def test_the_passing_limit_covers_the_probe():
+    models = chain(tnn.LayerNorm(16), lambda f: norm(f, 1.05e-5), gain=0.05)
+    (found,) = parity.compare(*models).culprits
+    assert found.passing_limit > 10 * found.error
+    limits = [parity.Limit(path="f", own=found.passing_limit), parity.Limit(accumulated=1e-2)]
+    assert parity.compare(*models, limits=limits)
+
+
+def test_an_activation_that_differs_only_on_large_input_is_a_culprit():
+    (found,) = parity.compare(*chain(tnn.ReLU(), nn.ReLU6(), gain=0.1)).culprits
+    assert found.evidence == "It computes ReLU6; the reference computes ReLU."
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [
+        (tnn.Tanh(), nn.Tanh()),
+        (tnn.Mish(), nn.Mish()),
+        (tnn.Softmax(-1), nn.Softmax()),
+        (tnn.Tanh(), cell(lambda s, x: 2 * ops.sigmoid(2 * x) - 1)),
+        (tnn.SiLU(), cell(lambda s, x: x / (1 + ops.exp(-x)))),
+        (tnn.Identity(), cell(lambda s, x: ops.clamp(x, -9, 9))),
+    ],
+)
+def test_a_right_cell_passes_its_probes(theirs, ours):
+    result = parity.compare(*chain(theirs, ours, gain=0.3))
+    assert result.passed, str(result)
+    assert not result.notes
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours", "words"),
+    [
+        (0.1, {"keep_prob": 0.1}, "drops 90%; the reference drops 10%"),
+        (0.1, {"p": 0.2}, "drops 20%; the reference drops 10%"),
+        (0.1, {"p": 0.0}, "drops 0%; the reference drops 10%"),
+    ],
+)
+def test_a_dropout_rate_that_differs_is_a_culprit_unless_excused(theirs, ours, words):
+    models = chain(tnn.Dropout(theirs), nn.Dropout(**ours))
+    (found,) = parity.compare(*models).culprits
+    assert (found.path, found.cause) == ("f", "dropout")
+    assert words in found.evidence
+    assert not models[0].f.training
+    assert not models[1].f.training
+    assert parity.compare(*models, excuse=parity.Excuses(dropout=["f"]))
+
+
+@pytest.mark.parametrize("ours", [nn.Dropout(p=0.1), nn.Dropout(0.9), nn.Identity()])
+def test_the_same_rate_passes_and_so_does_no_dropout_at_all(ours):
+    assert parity.compare(*chain(tnn.Dropout(0.1), ours))
+
+
+def test_measuring_rates_draws_none_of_the_users_random_numbers():
+    models = chain(tnn.Dropout(0.1), nn.Dropout(p=0.1))
+    before = torch.get_rng_state()
+    parity.compare(*models)
+    assert torch.equal(before, torch.get_rng_state())
+
+
+def test_the_rate_of_the_frameworks_attention_is_compared():
+    theirs = tnn.MultiheadAttention(16, 2, dropout=0.1, batch_first=True)
+    reference = module(lambda s, x: s.f(x, x, x)[0], f=theirs)
+    for rate, due in ((0.1, []), (0.9, ["f"])):
+        ours = nn.MultiheadAttention(16, 2, dropout=rate, batch_first=True)
+        port = cell(lambda s, x: s.f(x, x, x)[0], f=ours)
+        parity.load_weights(reference, port, (X,))
+        assert culprits(parity.compare(reference, port, (X,))) == due
+
+
+def test_a_rate_that_goes_to_a_function_is_compared():
+    def construct(self, x):
+        return self.b(ops.dropout(self.a(x), self.rate, training=self.training))
+
+    reference = module(
+        lambda s, x: s.b(s.f(s.a(x))), a=tnn.Linear(16, 16), f=tnn.Dropout(0.1), b=tnn.Linear(16, 8)
+    )
+    for rate, due in ((0.1, []), (0.3, [""])):
+        port = cell(construct, a=dense(reference.a), b=dense(reference.b), rate=rate)
+        assert culprits(parity.compare(reference, port, (X,))) == due
+
+
+def written_gelu(self, x):
+    return x / 2 * (1 + ops.tanh(0.7978845608 * (x + 0.044715 * x**3)))
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours"), [(tnn.Tanh(), nn.Tanh()), (tnn.GELU("tanh"), cell(written_gelu))]
+)
+def test_an_inexact_kernel_passes_with_a_note(theirs, ours):
+    result = parity.compare(*chain(theirs, ours, gain=2))
+    assert result.passed, str(result)
+    (layer,) = (layer for layer in result.layers if layer.path == "f")
+    assert layer.own.error > 1e-5
+    assert "Tanh" in layer.own_limit.reason
+    (note,) = result.notes
+    assert note.startswith("kernel: MindSpore's float32 Tanh on cpu")
+
+
+def test_the_drift_of_an_inexact_kernel_passes_too():
+    wide = np.linspace(4.5, 5, 320, dtype=np.float32).reshape(20, 16)
+    reference = module(lambda s, x: s.g(s.f(x)), f=tnn.Tanh(), g=module(lambda s, x: x**9))
+    port = cell(lambda s, x: s.g(s.f(x)), f=nn.Tanh(), g=cell(lambda s, x: x**9))
+    result = parity.compare(reference, port, (wide,))
+    assert result.passed, str(result)
+    assert result.outputs[0].measurement.error > 1e-4
+
+
+def test_an_inexact_kernel_excuses_no_fault_beside_it():
+    ours = cell(lambda s, x: ops.tanh(x) * 1.00005)
+    assert culprits(parity.compare(*chain(tnn.Tanh(), ours, gain=2))) == ["f"]
+
+
+def test_a_limit_of_the_users_holds_against_the_kernel():
+    result = parity.compare(*chain(tnn.Tanh(), nn.Tanh(), gain=2), limits=parity.Limit(own=1e-5))
+    assert [(culprit.path, culprit.cause) for culprit in result.culprits] == [("f", "kernel")]
+
+
+@pytest.mark.slow
+def test_an_inexact_kernel_passes_in_a_graph():
+    reference = tnn.Sequential(tnn.Linear(16, 16), tnn.Tanh())
+    port = nn.SequentialCell(dense(reference[0]), nn.Tanh())
+    result = parity.compare(reference, port, (X * 6,), mode="graph")
+    assert result.passed, str(result)
+    assert result.notes[-1].startswith("kernel:")
+    assert ms.get_context("mode") == ms.PYNATIVE_MODE
