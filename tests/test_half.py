@@ -140,6 +140,20 @@ def test_a_float32_port_keeps_the_float32_limits_against_a_bfloat16_reference():
     assert culprits(parity.compare(reference, port, inputs)) == ["layers.3"]
 
 
+def test_a_reference_that_names_its_dtype_in_its_code_is_raised_too():
+    reference = module(
+        lambda s, x: s.b(s.a(x.half()).float().softmax(-1).to(torch.float16)),
+        a=tnn.Linear(16, 16),
+        b=tnn.Linear(16, 4),
+    ).half()
+    port = cell(lambda s, x: s.b(ops.softmax(s.a(x))), a=nn.Dense(16, 16), b=nn.Dense(16, 4))
+    for ours, theirs in ((port.a, reference.a), (port.b, reference.b)):
+        put(ours.weight, theirs.weight.float())
+        put(ours.bias, theirs.bias.float())
+    assert parity.compare(reference, port, X).passed
+    assert parity.compare(reference, port, X, dtype="float16").passed
+
+
 @pytest.mark.parametrize("sign", ["option", "reference", "weights"])
 def test_bfloat16_through_round_trips(sign):
     reference, port = chain()

@@ -281,7 +281,7 @@ def test_the_result_names_what_ran():
     ran = result.environment
     assert (ran.device, ran.dtype, ran.reference_dtype) == ("cpu", "float16", "float32")
     assert ran.versions["mindspore"] == ms.__version__
-    assert not result.passed
+    assert result.passed
 
 
 def test_a_source_s_padding_does_not_hide_a_target_of_the_same_length():

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from parity import trees
 from parity.frameworks.torch_side import TorchAdapter
+from parity.precision.formats import UNITS
 from parity.records import Array, Weight
 
 _PRODUCTS = {
@@ -26,7 +27,9 @@ _PRODUCTS = {
 def raised(reference: TorchAdapter, arrays: Mapping[Weight, Array]) -> Iterator[None]:
     """With float32 in place of half precision, and these values in place of the weights' own."""
     changes = {id(t): (t, t.data.float()) for t in reference.tensors.values() if t.itemsize < 4}
-    with _holding(reference, changes, arrays, "float64" if _is_double(reference) else "float32"):
+    dtype = "float64" if reference.dtype == "float64" else "float32"
+    arithmetic = _Raised if reference.dtype in UNITS else nullcontext
+    with _holding(reference, changes, arrays, dtype, arithmetic):
         yield
 
 
@@ -60,16 +63,13 @@ def rebind(tensor: Any, array: Array) -> None:
         _set(tensor, _narrowed(values, tensor.dtype))
 
 
-def _is_double(reference: TorchAdapter) -> bool:
-    return reference.dtype == "float64"
-
-
 @contextmanager
 def _holding(
     reference: TorchAdapter,
     changes: dict[int, tuple[Any, Any]],
     arrays: Mapping[Weight, Array],
     dtype: str,
+    arithmetic: Callable[[], Any] = nullcontext,
 ) -> Iterator[None]:
     for weight, array in arrays.items():
         tensor = reference.tensors[weight]
@@ -77,7 +77,8 @@ def _holding(
         changes[id(tensor)] = (tensor, torch.tensor(array, dtype=kind, device=tensor.device))
     with ExitStack() as undo:
         undo.callback(setattr, reference, "dtype", reference.dtype)
-        reference.dtype = dtype
+        undo.callback(setattr, reference, "arithmetic", reference.arithmetic)
+        reference.dtype, reference.arithmetic = dtype, arithmetic
         for tensor, values in changes.values():
             undo.callback(_set, tensor, tensor.data)
             _set(tensor, values)
@@ -96,6 +97,20 @@ def _narrowed(tensor: Any, dtype: torch.dtype) -> Any:
     least, most = torch.aminmax(tensor)
     fits = max(-least, most) <= torch.finfo(dtype).max or (narrow.isinf() == tensor.isinf()).all()
     return narrow if fits else torch.where(narrow.isinf(), tensor, narrow.to(tensor.dtype))
+
+
+class _Raised(TorchFunctionMode):
+    """A model in half precision may also name that dtype in its code."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def wide(given: Any) -> Any:
+            return torch.float32 if given is torch.float16 or given is torch.bfloat16 else given
+
+        if func is torch.Tensor.half or func is torch.Tensor.bfloat16:
+            func = torch.Tensor.float
+        elif func is torch.Tensor.view:  # with a dtype, it reads the bits
+            return func(*args, **(kwargs or {}))
+        return func(*map(wide, args), **{key: wide(v) for key, v in (kwargs or {}).items()})
 
 
 class _InHalf(TorchFunctionMode):

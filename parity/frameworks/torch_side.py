@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib.util
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import cache, partial
 from typing import Any
 
@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from parity.chunks import CHUNK
 from parity.errors import DeviceError
-from parity.frameworks.adapter import Adapter
+from parity.frameworks.adapter import Adapter, Observer
 from parity.frameworks.attributes import snapshot
 from parity.frameworks.devices import Device
 from parity.records import Array, Entry, Weight
@@ -90,6 +90,8 @@ class TorchAdapter(Adapter):
         self._weights = {id(tensor): weight for weight, tensor in self.tensors.items()}
         self.rounded_tables: dict[Weight, str] = {}
         """The buffers that were raised to float32, with the dtype that had rounded them."""
+        self.arithmetic: Callable[[], AbstractContextManager[Any]] = nullcontext
+        """Makes the context in which each pass runs."""
 
     @property
     def device(self) -> str:
@@ -108,6 +110,15 @@ class TorchAdapter(Adapter):
 
     def overwrite(self, weight: Weight, array: Array) -> None:
         self.tensors[weight].detach().copy_(torch.from_numpy(array))
+
+    def perform(
+        self, work: Callable[[], Any], observer: Observer | None = None, what: str = ""
+    ) -> Any:
+        def within() -> Any:
+            with self.arithmetic():
+                return work()
+
+        return super().perform(within, observer, what)
 
     def state(self) -> dict[str, Array]:
         """The state dict, as arrays that may share the model's memory."""

@@ -53,5 +53,5 @@ def format_of(array: Array) -> str | None:
 
 def nudged(table: Array, dtype: str) -> Array:
     """What a table may have held before it was rounded to this dtype."""
-    signs = np.random.default_rng(0).choice(np.float32([-1, 1]), table.shape)
+    signs = np.random.default_rng(0).choice(np.array([-1, 1], np.float32), table.shape)
     return np.where(is_round(table), table, table * (1 + signs * np.float32(0.7 * UNITS[dtype])))
