@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
@@ -17,6 +18,7 @@ from parity.judging.rates import rate_findings
 from parity.judging.source import locate
 from parity.judging.verdict import Excused, judge
 from parity.pairing.anchors import Pins
+from parity.precision.narrowing import Narrowing
 from parity.records import Node, Recording
 from parity.result import Environment, Result
 from parity.runs.bench import Bench
@@ -59,8 +61,12 @@ class Examination:
             self.progress("compiling the port")
             compiled = run_compiled(bench, trace, reset)
         self.progress("running the port freely")
-        free = (compiled and compiled.free) or run_free(bench, trace)
+        narrowing = Narrowing(bench.port)
+        with narrowing.applied() if bench.limits.is_half else nullcontext():
+            free = (compiled and compiled.free) or run_free(bench, trace)
+        narrowed, notes = narrowing.judged(theirs, bench.feed, bench.limits.dtype)
         probes, probed = self._probe(trace)
+        probed += narrowed
         verdict = partial(judge, name, environment, bench, trace, free, compiled, excused, probed)
         result = verdict()
         if rules := rounding_limits(result, trace, theirs, bench.recording, self.record):
@@ -84,7 +90,7 @@ class Examination:
             result = verdict(causes.diagnose)
             if trace.origins:
                 result = verdict(causes.diagnose)
-        result.notes.extend(kernel_notes(trace, drifting, environment.device))
+        result.notes.extend(notes + kernel_notes(trace, drifting, environment.device))
         error = free.error or (compiled and compiled.final.error)
         if error and not any(culprit.cause == "shape" for culprit in result.culprits):
             raise error
