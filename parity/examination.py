@@ -114,6 +114,8 @@ class Examination:
             ]
             for probe, found in failed_probes(self.bench, trace, self.reference):
                 node = probe.frame.node
+                if found.non_finite and node.path in self.excused.non_finite:
+                    continue
                 probes[node] = probe
                 sentence = (
                     f"On random input of spread {probe.spread:g}, its output {how_far(found)}"

@@ -123,7 +123,7 @@ class Causes:
             held = {ours for ours, twin in scene.weights if twin and twin.name in changed}
             holders = [part for part in node.walk() if held.intersection(part.weights)]
             is_idle = len(holders) == 1 and holders[0] not in self._ran
-            if is_idle and mistake.cause.startswith("weight"):
+            if is_idle and mistake.cause.startswith("weight") and nodes[-1] is node:
                 self._holders[node] = holders[0]
 
         node = fault.culprit.node
@@ -159,7 +159,11 @@ class Causes:
         mistake = scene and self._search.reproduced(scene, layer, is_worthwhile)
         if scene and mistake and (patient.is_repeatable or mistake.cause == "dropout"):
             place(scene, mistake)
-            return Diagnosis(mistake.cause, mistake.evidence, mistake.fix)
+            if mistake.cause == "weight-swapped" and nodes[-1] is not nodes[0]:
+                evidence = f"It calls {nodes[-1].name}, where the reference calls another layer."
+                return Diagnosis("wiring", evidence, "Call the cell that holds that one's weights.")
+            cause = mistake.cause if patient.found.shape == patient.value.shape else "shape"
+            return Diagnosis(cause, mistake.evidence, mistake.fix)
         if not patient.is_repeatable:
             return cures.UNREPEATABLE
         if patient.found.shape != patient.value.shape:

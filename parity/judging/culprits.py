@@ -47,8 +47,6 @@ class Charge:
     other: list[tuple[str, str]] = field(default_factory=list)
     """Causes and their explanations, for what no single tensor shows."""
     findings: list[Finding] = field(default_factory=list)
-    probed: float = 0.0
-    """Its error on a probe, where the input shows the fault too."""
     diagnosis: Diagnosis | None = None
 
 
@@ -127,6 +125,7 @@ def culprit_of(node: Node, charge: Charge, frame: Frame | None, limit: Bound) ->
     told.append(diagnosis.fix and f"Fix: {diagnosis.fix}")
     paths = reference_paths(frame, charge.faults) if frame else ()
     error = limit.judged(found) if found else None
+    others = [limit.judged(each.measurement) for each in charge.findings[:1] if each.measurement]
     by_numbers = error is not None and not charge.weights and not charge.other
     is_measured = bool(worst or any(not finding.diagnosis for finding in charge.findings))
     return Culprit(
@@ -138,7 +137,7 @@ def culprit_of(node: Node, charge: Charge, frame: Frame | None, limit: Bound) ->
         line=place[1] if place else None,
         error=error,
         limit=limit,
-        passing_limit=passing_limit(max(error, charge.probed)) if error and by_numbers else None,
+        passing_limit=passing_limit(max([error, *others])) if error and by_numbers else None,
         different_behaviour=is_measured and (not found or found.error >= DIFFERENT_BEHAVIOUR),
         evidence=diagnosis.evidence,
         fix=diagnosis.fix,

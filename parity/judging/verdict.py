@@ -96,10 +96,8 @@ def judge(
     tolerated = [fault for fault in found if _tolerated(fault, bench, excused)]
     is_explained = bool(charges)
     for node, finding in probed:
-        if node not in charges or finding.diagnosis:
+        if finding.diagnosis or not charges[node].weights:
             charges[node].findings.append(finding)
-        elif finding.measurement:
-            charges[node].probed = finding.measurement.error
     layers = layer_records(bench, trace, free, faults, tolerated, set(charges))
     makers = {site.slot: site.item.cell for top in trace.frames[:1] for site in top.outputs}
     due = final.values

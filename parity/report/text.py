@@ -95,14 +95,14 @@ def _decoded(found: Generation | None) -> str:
 def _finding(finding: Finding) -> Iterator[str]:
     """The place with the largest error speaks for all."""
     culprit = max(finding.places, key=lambda place: place.error or 0)
-    parts = [_path(culprit.path), culprit.cause]
+    parts = [_path(culprit.path)]
     if culprit.error is not None:
         kind = "max-abs error" if culprit.limit.absolute else "error"
         parts.append(f"{kind} {culprit.error:.1e}, limit {_limit(culprit.limit)}")
     if culprit.file:
         parts.append(f"{_short(culprit.file)}:{culprit.line}")
     yield f"  {'   '.join(parts)}"
-    yield from (f"    {line}" for line in culprit.explanation.splitlines())
+    yield from (f"    {line}" for line in f"{culprit.cause}: {culprit.explanation}".splitlines())
     if paths := [place.path for place in finding.places if len(finding.places) > 1]:
         yield f"    In {len(paths)} places: {numbered(paths)}"
     last = []
