@@ -29,6 +29,12 @@ def test_the_generation_example(capsys):
     assert capsys.readouterr().out.count("[") == 3
 
 
+def test_the_diagnoser_example():
+    names = {}
+    exec(example("docs/causes.md"), names)
+    assert names["culprit"].cause == "clipped"
+
+
 def test_the_declared_port(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)

@@ -54,7 +54,9 @@ def test_assert_parity():
     assert culprit.split()[:2] == ["tower.1.inner.widen.1", "error"]
     assert "limit 1e-05" in culprit
     assert "encoder.py:" in culprit
-    assert "would have passed" in rest[1]
+    assert rest[0].startswith("    activation: It computes the tanh approximation of GELU;")
+    assert rest[2].startswith("    Fix: Use nn.GELU(approximate=False)")
+    assert "would have passed" in rest[3]
 
 
 @pytest.mark.parametrize(
