@@ -111,26 +111,32 @@ def compare(
         bench.load(again())
         undo.callback(bench.unload)
         pins = resolve(mapping or {}, ours.root, theirs.root, bench.anchors.calls_of)
-        if working.is_half:
-            progress(f"measuring the reference's error in {working.dtype}")
-            again = _measure_floor(bench, theirs, pins, again)
         environment = partial(environment_of, theirs, ours, working.dtype)
-        examination = Examination(bench, theirs, again, excused, causes, progress)
-        result = examination.run(name or type(port).__name__, pins, environment, reset)
+        floor = NoiseFloor(theirs, feed, working.dtype) if working.is_half else None
+
+        def examine() -> Result:
+            if floor:
+                progress(f"measuring the reference's error in {working.dtype}")
+                _measure_floor(floor, bench, table, pins)
+            anew = (lambda *close_up: floor.mark(again(*close_up))) if floor else again
+            examination = Examination(bench, theirs, anew, excused, causes, progress)
+            return examination.run(name or type(port).__name__, pins, environment, reset)
+
+        result = examine()
+        if floor and floor.draws_again(result):
+            bench.unload()
+            bench.load(again())
+            result = examine()
     notes = [*result.notes, *working.notes]
     return replace(result, notes=notes, seconds=time.perf_counter() - started)
 
 
-def _measure_floor(
-    bench: Bench, theirs: TorchAdapter, pins: Pins, again: Callable[..., Recording]
-) -> Callable[..., Recording]:
-    """Give the recorded values their noise. The result records again, with the same noise."""
-    floor = NoiseFloor(theirs, bench.feed, bench.limits.dtype)
+def _measure_floor(floor: NoiseFloor, bench: Bench, table: LimitTable, pins: Pins) -> None:
+    """Give the recorded values their noise, and the bench the limits that follow from it."""
     floor.measure_free(bench.recording)
-    bench.limits = bench.limits.above(floor.largest)
+    bench.limits = table.above(floor.largest)
     floor.measure_isolated(bench.recording, run_isolated(bench, Plan(pins=pins)))
-    bench.limits = bench.limits.above(floor.largest)
-    return lambda *close_up: floor.mark(again(*close_up))
+    bench.limits = table.above(floor.largest)
 
 
 def assert_parity(reference: Any, port: Any, inputs: Inputs, **options: Any) -> Result:

@@ -36,6 +36,14 @@ def overflows(array: Array, dtype: str) -> bool:
     return bool(((sizes > LARGEST_FLOAT16) & (sizes < np.inf)).any())
 
 
+def narrowed(array: Array, dtype: str) -> Array:
+    """Like `rounded`, but what would overflow stays as it is, and so do complex numbers."""
+    if array.dtype.kind != "f":
+        return array
+    narrow = rounded(array, dtype)
+    return np.where(np.isinf(narrow), array, narrow) if overflows(array, dtype) else narrow
+
+
 def is_round(array: Array) -> Array:
     """Which elements have so few digits, as 0, 1 and 0.75 do, that no rounding is likely."""
     bits: Array = np.ascontiguousarray(array, np.float32).view(np.uint32)

@@ -19,8 +19,9 @@ from parity.capture.inputs import Feed
 from parity.errors import ModelError
 from parity.frameworks.adapter import Arguments
 from parity.judging.measure import holds_masked_scores, measure
-from parity.precision.formats import UNITS, nudged, overflows, rounded
+from parity.precision.formats import UNITS, narrowed, nudged
 from parity.records import Array, Call, Node, Noise, Recording, Value
+from parity.result import Result
 from parity.runs.trace import Trace
 
 if TYPE_CHECKING:
@@ -30,6 +31,7 @@ _Place = tuple[Node, int, str, trees.Slot]
 """Names a tensor at a module's boundary in every pass alike."""
 
 _DRAWS = 4
+_NARROW = 2
 _SMALL_RUN, _SMALL_TENSOR = 1 << 22, 256
 _BROKEN_OWN = {"float16": 0.1, "bfloat16": 0.25}
 _BROKEN_FREE = 0.7
@@ -41,18 +43,30 @@ class NoiseFloor:
         self._reference, self._feed, self._dtype = reference, feed, dtype
         self._own: dict[_Place, float] = {}
         self._accumulated: dict[_Place, float] = {}
+        self._draws = 0
+
+    def draws_again(self, result: Result) -> bool:
+        """Whether a result has failed so narrowly that one draw of the noise should not decide it.
+
+        The next measurements then draw more.
+        """
+        if result.passed or self._draws > 1 or not _is_narrow(result):
+            return False
+        self._draws = _DRAWS
+        return True
 
     def measure_free(self, recording: Recording) -> None:
         """Until `measure_isolated`, it stands for the own error too, which it bounds."""
+        self._draws = self._draws or _draws(recording)
         self._own = self._accumulated = self._measure(recording, (), _BROKEN_FREE)
         self.mark(recording)
 
-    def measure_isolated(self, recording: Recording, trace: Trace | None) -> None:
-        """``trace`` is an isolated pass of the port. Without one, every tensor is replaced."""
-        views = [site.item.view for site in trace.sites if not site.failure] if trace else []
+    def measure_isolated(self, recording: Recording, trace: Trace) -> None:
+        """``trace`` is an isolated pass of the port."""
+        views = [site.item.view for site in trace.sites if not site.failure]
         shown = [part for view in views if view for part in view.value.parts or (view.value,)]
         replaced = {value.content for value in shown}
-        if not trace or trace.error:
+        if trace.error:
             reached = max((value.time for value in shown), default=-1)
             replaced.update(value.content for value in recording.values[reached + 1 :])
         self._own = self._measure(recording, replaced, _BROKEN_OWN[self._dtype])
@@ -100,7 +114,7 @@ class NoiseFloor:
         tables = {w: nudged(w.read(), was) for w, was in reference.rounded_tables.items()}
         try:
             with half_torch.lowered(reference, dtype, tables) as rounding:
-                for draw in range(_draws(recording)):
+                for draw in range(self._draws):
                     with rounding(draw):
                         run()
         except ModelError:  # it cannot be cast, so only what its modules return is rounded
@@ -113,6 +127,16 @@ def _draws(recording: Recording) -> int:
     sizes = [value.size for value in recording.values if value.floating and not value.is_mask]
     is_chancy = any(1 < size < _SMALL_TENSOR for size in sizes)
     return _DRAWS if is_chancy or sum(sizes) < _SMALL_RUN else 1
+
+
+def _is_narrow(result: Result) -> bool:
+    if result.culprits:
+        return all((c.error or math.inf) < _NARROW * c.limit.value for c in result.culprits)
+    drifts = [(layer.accumulated, layer.accumulated_limit) for layer in result.layers]
+    drifts += [(output.measurement, output.limit) for output in result.outputs]
+    return all(problem.kind == "accumulated" for problem in result.problems) and all(
+        limit.judged(found) < _NARROW * limit.value for found, limit in drifts if found
+    )
 
 
 def _places(recording: Recording) -> Iterator[tuple[_Place, Value]]:
@@ -179,13 +203,13 @@ class _Gauge:
                 else:
                     new = self._measured(reference.to_numpy(tensor), value, is_promoted)
                 if not (new is None or reference.weight_in(tensor) or holds_masked_scores(value)):
-                    self._rebind(tensor, self._narrowed(new) if is_layer else new)
+                    self._rebind(tensor, narrowed(new, self._dtype) if is_layer else new)
 
     def _measured(self, array: Array, value: Value, is_promoted: bool) -> Array | None:
         """Note its error. The result is what takes its place, if anything does."""
         if array.shape != value.shape:
             return None
-        array = self._narrowed(array) if is_promoted else array
+        array = narrowed(array, self._dtype) if is_promoted else array
         found = measure(array, value)
         if not found.error < self._broken:
             self._lost = 0.0 if self._replaced else max(self.errors.values(), default=0.0)
@@ -196,11 +220,3 @@ class _Gauge:
         if not math.isfinite(found.hidden_error):
             return np.where(np.isfinite(array), array, value.load())
         return array if is_promoted else None
-
-    def _narrowed(self, array: Array) -> Array:
-        if array.dtype.kind != "f":
-            return array
-        narrow = rounded(array, self._dtype)
-        return (
-            np.where(np.isinf(narrow), array, narrow) if overflows(array, self._dtype) else narrow
-        )

@@ -12,6 +12,7 @@ from parity.errors import ModelError
 from parity.frameworks.adapter import Arguments
 from parity.pairing.anchors import Anchor, Pairer
 from parity.pairing.outputs import align
+from parity.precision.formats import format_of, narrowed
 from parity.records import Call, Node, Value, data
 from parity.result import DIFFERENT_BEHAVIOUR
 from parity.runs.bench import Bench
@@ -182,7 +183,7 @@ class _Isolation:
 
     def _replace(self, tree: Any, sightings: list[Sighting]) -> Any:
         """Put each replacement in its tensor's place."""
-        port = self._port
+        port, limits = self._port, self._bench.limits
         swapped: dict[trees.Slot, Any] = {}
         for seen in sightings:
             self._checker.finish(seen)
@@ -195,6 +196,9 @@ class _Isolation:
             site = seen.site
             widen = self.trace.plan.widen and site.failure and "float16" in site.dtype
             dtype = "float32" if widen else site.dtype
+            if dtype == "float32" and limits.is_half and format_of(seen.array) == limits.dtype:
+                # Or the port's next cast there and back would make another tensor of it.
+                seen.replacement = narrowed(seen.replacement, limits.dtype)
             new = port.from_numpy(seen.replacement, dtype)
             kept_whole = dtype == seen.replacement.dtype.name
             self._checker.replaced(seen, seen.replacement if kept_whole else port.to_numpy(new))
