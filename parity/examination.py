@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
@@ -98,16 +98,14 @@ class Examination:
 
     def _probe(self, trace: Trace) -> tuple[dict[Node, Probe], list[tuple[Node, Finding]]]:
         """What the input may hide."""
-        from parity.frameworks.torch_side import seeded
+        from parity.frameworks.torch_side import one_thread, seeded
 
         port, probes = self.bench.port, {}
-        with (
-            port.held(0),
-            port.uncompiled(),
-            self.reference.held(0),
-            seeded(0),
-            np.errstate(all="ignore"),
-        ):
+        with ExitStack() as stack:
+            for context in (port.held(0), port.uncompiled(), self.reference.held(0), seeded(0)):
+                stack.enter_context(context)
+            stack.enter_context(one_thread())  # waking torch's threads takes longer than a probe
+            stack.enter_context(np.errstate(all="ignore"))
             rates = rate_findings(self.bench, trace, self.reference)
             findings = [
                 (node, found) for node, found in rates if node.path not in self.excused.dropout

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections import Counter
+import math
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property, partial
 
@@ -17,7 +18,7 @@ from parity.diagnosis.registry import Diagnoser, Search
 from parity.diagnosis.scene import Mistake, Scene
 from parity.diagnosis.tracing import steps_of, steps_to
 from parity.errors import ModelError
-from parity.frameworks.torch_side import TorchAdapter
+from parity.frameworks.torch_side import TorchAdapter, one_thread
 from parity.judging.blame import Fault
 from parity.judging.culprits import Charge, Diagnosis
 from parity.judging.measure import measure
@@ -31,8 +32,8 @@ from parity.steps import Step
 
 _MOST_FAULTS = 2
 """How many of a culprit's wrong tensors are examined."""
-_MOST_MISSES = 2
-"""In how many blocks the same layer is searched in vain, before the others go unsearched."""
+_ALIKE = 10
+"""A layer that was searched in vain is not searched in blocks whose error is within this factor."""
 _RECENT = 48
 
 
@@ -47,7 +48,7 @@ class Causes:
     ) -> None:
         self._bench, self._trace, self._reference, self._probes = bench, trace, reference, probes
         self._search = Search(diagnosers)
-        self._misses = Counter[str]()
+        self._misses: dict[str, list[float]] = defaultdict(list)
         self._ran = {frame.node for frame in trace.frames}
         self._faults: list[Fault] = []
         self._known: dict[Site | Node, Diagnosis | None] = {}
@@ -153,10 +154,12 @@ class Causes:
             return cures.UNREPEATABLE
         if found := cures.overheard(patient):
             return found
-        target, layer = steps(), nodes[0].pattern
+        target, layer = steps(), f"{nodes[0].pattern} {patient.value.label}"
         scene = self._scene(nodes, patient, target) if target else None
-        is_worthwhile = self._misses[layer] < _MOST_MISSES
-        mistake = scene and self._search.reproduced(scene, layer, is_worthwhile)
+        error = (scene.error if scene else math.inf) or math.inf
+        is_worthwhile = not any(1 / _ALIKE < error / e < _ALIKE for e in self._misses[layer])
+        with one_thread():  # its threads would spin while NumPy works
+            mistake = scene and self._search.reproduced(scene, layer, is_worthwhile)
         if scene and mistake and (patient.is_repeatable or mistake.cause == "dropout"):
             place(scene, mistake)
             if mistake.cause == "weight-swapped" and nodes[-1] is not nodes[0]:
@@ -170,7 +173,7 @@ class Causes:
             return None
         if is_worthwhile and (found := cures.kernel(patient)):
             return found
-        self._misses[layer] += 1
+        self._misses[layer].append(error)
         if measure(patient.found, patient.value).non_finite:
             return cures.non_finite(patient.heard.non_finite)
         return Diagnosis("unknown", self._pattern(patient, scene), "")

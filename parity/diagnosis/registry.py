@@ -48,14 +48,18 @@ class Search:
     def __init__(self, diagnosers: Sequence[Diagnoser]) -> None:
         self.notes: list[str] = []
         self._diagnosers = diagnosers
-        self._found: dict[str, tuple[Diagnoser, str]] = {}
+        self._found: dict[str, tuple[Diagnoser, str, list[float]]] = {}
 
     def reproduced(self, scene: Scene, layer: str, in_full: bool) -> Mistake | None:
-        if layer in self._found and (mistake := self._first(scene, *self._found[layer])):
-            return mistake
+        if layer in self._found:
+            diagnoser, evidence, constants = self._found[layer]
+            scene.constants[:] = constants
+            if mistake := self._first(scene, diagnoser, evidence):
+                return mistake
+            scene.constants.clear()
         for diagnoser in self._diagnosers if in_full else ():
             if mistake := self._first(scene, diagnoser):
-                self._found[layer] = diagnoser, mistake.evidence
+                self._found[layer] = diagnoser, mistake.evidence, scene.constants[-1:]
                 return mistake
         return None
 

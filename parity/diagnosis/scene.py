@@ -53,6 +53,8 @@ class Scene:
     scores: Sequence[Array] = ()
     """What the port's softmax took, if the culprit ran one."""
     batch: int = 1
+    constants: list[float] = field(default_factory=list)
+    """Those that have fitted, here or for the same layer of another block. They are tried first."""
     _found: dict[Any, Any] = field(default_factory=dict)
 
     @cached_property
@@ -142,6 +144,9 @@ class Scene:
 
         if len(self._places) < _FEWEST_TO_FIT:
             return math.nan
+        for known in (known for known in self.constants if known > 0 or not log):
+            if _size(residual(math.log(known) if log else known)) <= self.tolerance / 3:
+                return known
         places = dict.fromkeys(math.log(start) if log else start for start in starts)
         tried = sorted(((place, residual(place)) for place in places), key=lambda t: _size(t[1]))
         (place, off), stalls = tried[0], 0
@@ -168,7 +173,9 @@ class Scene:
             short = float(f"{best:.{digits}g}")
             is_near = abs(short - best) <= 0.05 * abs(best) and short != 0
             if is_near and _size(residual(math.log(short) if log else short)) <= 1.5 * _size(off):
-                return short
+                best = short
+                break
+        self.constants.append(best)
         return best
 
     def visible(self, array: Array) -> Array:

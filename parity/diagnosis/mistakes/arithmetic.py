@@ -8,6 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from parity.diagnosis.mistakes.activations import curved
+from parity.diagnosis.mistakes.attention import attentions
 from parity.diagnosis.mistakes.common import (
     MOVES,
     factor_of,
@@ -151,6 +152,7 @@ def factor(scene: Scene) -> Iterator[Mistake]:
     if scene.error == math.inf:
         return
     known = [step for step in scene.named("known") if is_float(step)]
+    known = [] if scene.shared(attentions) else known  # that is the scores' factor or the result's
     for step in dict.fromkeys((scene.target, *known[-4:])) if is_float(scene.target) else ():
 
         def scaled(value: float, step: Step = step) -> dict[Step, Array]:

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from parity.diagnosis.mistakes.activations import curved
+from parity.diagnosis.mistakes.attention import attentions
 from parity.diagnosis.mistakes.common import close, is_float, like, number, unmoved
 from parity.diagnosis.scene import Mistake, Scene
 from parity.records import Array
@@ -79,7 +80,7 @@ def combination(scene: Scene) -> Iterator[Mistake]:
             yield Mistake("wiring", evidence, "Check which variable goes there.", {target: array})
         evidence = f"It adds {name} as a residual, and the reference does not."
         yield Mistake("residual", evidence, "Leave that term out.", {target: target.value + array})
-    for step in scene.named("known"):
+    for step in scene.named("known") if not scene.shared(attentions) else ():
         for name, array in _at_hand(scene, step) if step.is_data else ():
             evidence = f"It computes with {name}, where the reference takes another tensor."
             yield Mistake("wiring", evidence, "Check which variable goes there.", {step: array})
