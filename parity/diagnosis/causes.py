@@ -17,7 +17,7 @@ from parity.diagnosis.patterns import pattern
 from parity.diagnosis.registry import Diagnoser, Search
 from parity.diagnosis.scene import Mistake, Scene
 from parity.diagnosis.tracing import steps_of, steps_to
-from parity.errors import ModelError
+from parity.errors import ModelError, origin, summarise
 from parity.frameworks.torch_side import TorchAdapter, one_thread
 from parity.judging.blame import Fault
 from parity.judging.culprits import Charge, Diagnosis
@@ -93,7 +93,12 @@ class Causes:
         both = [*probe, *faults] if is_slight else [*faults, *probe]
         for key, examine in both:
             if key not in self._known:
-                self._known[key] = examine()
+                self._known[key] = None
+                try:
+                    self._known[key] = examine()
+                except Exception as error:  # the verdict stands without a cause
+                    raised = f"{summarise(error)} {origin(error)}".strip()
+                    self._search.notes.append(f"A cause could not be sought: {raised}")
             yield self._known[key]
 
     def _of_fault(self, fault: Fault) -> Diagnosis | None:
@@ -118,8 +123,8 @@ class Causes:
             return None if array is None else aligned(array)
 
         def place(scene: Scene, mistake: Mistake) -> None:
-            if origin := origin_of(fault.culprit, scene, mistake, doubtful.items()):
-                self._trace.origins[site] = origin
+            if first := origin_of(fault.culprit, scene, mistake, doubtful.items()):
+                self._trace.origins[site] = first
             changed = {step.weight.name for step in mistake.changes if step.weight}
             held = {ours for ours, twin in scene.weights if twin and twin.name in changed}
             holders = [part for part in node.walk() if held.intersection(part.weights)]
