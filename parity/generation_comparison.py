@@ -153,6 +153,8 @@ def _full_passes(
         return None
     theirs, ours = (side.arguments(wrong) for side in sides)
     result = forward(Feed.of_arguments({key: theirs[key] for key in theirs if key in ours}, []))
+    if result.passed and check.is_kernels_doing():
+        return None
     if result.passed and result.outputs:  # a limit of the head's own holds for the logits
         check.limit = max((output.limit for output in result.outputs), key=lambda b: b.value)
         if not check.full():

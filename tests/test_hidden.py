@@ -8,7 +8,7 @@ from mindspore import nn, ops
 from torch import nn as tnn
 
 import parity
-from tests.zoo import culprits
+from tests.zoo import caching, culprits
 from tests.zoo.quick import X, cell, dense, module, norm
 
 
@@ -150,6 +150,18 @@ def test_the_drift_of_an_inexact_kernel_passes_too():
     result = parity.compare(reference, port, (wide,))
     assert result.passed, str(result)
     assert result.outputs[0].measurement.error > 1e-4
+
+
+def test_an_inexact_kernel_passes_in_generation_too():
+    reference, port, inputs = caching.build()
+    storeys = [part for _, part in port.cells_and_names() if isinstance(part, caching.Storey)]
+    for theirs, ours in zip(reference.transformer.h, storeys, strict=True):
+        theirs.mlp.act = module(lambda s, x: torch.tanh(x + 4) * 4 - 3)
+        ours.act = cell(lambda s, x: ops.tanh(x + 4) * 4 - 3)
+    result = parity.compare_generation(reference, port, inputs)
+    assert result.passed, str(result)
+    assert max(step.measurement.error for step in result.generation.steps) > 1e-4
+    assert any(note.startswith("kernel:") for note in result.notes)
 
 
 def test_an_inexact_kernel_excuses_no_fault_beside_it():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal
@@ -20,7 +21,9 @@ from parity.judging.culprits import Charge, Finding, culprit_of
 from parity.judging.limits import LimitTable
 from parity.judging.measure import measure
 from parity.records import Array, Node, Value
-from parity.result import Culprit, Problem, Step
+from parity.result import Bound, Culprit, Problem, Step
+from parity.runs.inexact import allowance, is_inexact, kernel_note
+from parity.runs.treatments import ExactKernels
 
 if TYPE_CHECKING:
     from parity.frameworks.mindspore_side import MindSporeAdapter
@@ -77,6 +80,24 @@ class LogitCheck:
             if not all(step.passed for step in steps):
                 return schedule.whole
         return None
+
+    def is_kernels_doing(self) -> bool:
+        """Whether the full passes agree on exact kernels. The limit then allows for real ones."""
+        port, usual = self._adapter, self.limit
+        if not self._limits.is_default(port.root, accumulated=True):
+            return False
+        exact = ExactKernels(port)
+        with exact.applied():
+            is_cured = not self.full()
+        if not is_cured or not exact.worst or not is_inexact(exact.worst):
+            self.full()
+            return False
+        self.limit = Bound(math.inf)
+        self.full()
+        worst = max(step.measurement.error for step in self.report.steps)
+        self.limit = max(usual, allowance(worst, exact.worst, port.device), key=lambda b: b.value)
+        self.report.notes.append(kernel_note(exact.worst, port.device, "the model"))
+        return not self.full()
 
     def cached(self) -> None:
         """The second schedule runs on whatever the first has left in the port."""

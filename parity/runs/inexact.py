@@ -35,6 +35,17 @@ def _words(kernel: Launch, device: str) -> str:
     return f"MindSpore's {kernel.dtype} {kernel.name} on {device} is up to {kernel.figure:.1e} off"
 
 
+def allowance(error: float, kernel: Launch, device: str) -> Bound:
+    return Bound(passing_limit(_MARGIN * error) or 0, reason=f"{_words(kernel, device)}.")
+
+
+def kernel_note(kernel: Launch, device: str, where: str) -> str:
+    return (
+        f"kernel: {_words(kernel, device)}, in {where}. The port agrees when that is exact, so it "
+        "is not held against it."
+    )
+
+
 def clear_inexact(bench: Bench, trace: Trace) -> Trace:
     """A limit that the user has set stands."""
     for site in trace.failures:
@@ -52,9 +63,8 @@ def clear_inexact(bench: Bench, trace: Trace) -> Trace:
         if (site.key, found.error) not in tried:
             tried[site.key, found.error] = _kernel_behind(bench, trace, site, limit)
         if kernel := tried[site.key, found.error]:
-            reason = f"{_words(kernel, bench.port.device)}."
             item.view, item.own = failure.expected, found
-            item.limit = Bound(passing_limit(_MARGIN * found.error) or 0, reason=reason)
+            item.limit = allowance(found.error, kernel, bench.port.device)
             site.failure, site.anchored = None, True
             trace.inexact.append((site, kernel))
     return trace
@@ -115,8 +125,10 @@ def kernel_notes(trace: Trace, drifting: Launch | None, device: str) -> list[str
     if drifting and not groups:
         groups[drifting.name].append(("", drifting))
     return [
-        f"kernel: {_words(max((k for _, k in group), key=lambda k: k.figure), device)}, in "
-        f"{some(dict.fromkeys(path or 'the model' for path, _ in group))}. The port agrees when "
-        "that is exact, so it is not held against it."
+        kernel_note(
+            max((kernel for _, kernel in group), key=lambda kernel: kernel.figure),
+            device,
+            some(dict.fromkeys(path or "the model" for path, _ in group)),
+        )
         for group in groups.values()
     ]
