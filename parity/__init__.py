@@ -8,6 +8,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from parity.attention.cases import AttentionCase
+    from parity.attention.kernels import AttentionKernel
     from parity.comparison import assert_parity, compare, use_device
     from parity.configs.findings import TranslatedConfig
     from parity.configs.reading import read_config
@@ -40,6 +42,8 @@ if TYPE_CHECKING:
 __version__ = "0.4.0"
 
 __all__ = [
+    "AttentionCase",
+    "AttentionKernel",
     "CheckpointError",
     "ConfigError",
     "Conversion",
@@ -78,6 +82,8 @@ __all__ = [
 ]
 
 _HOMES = {
+    "attention.cases": "AttentionCase",
+    "attention.kernels": "AttentionKernel",
     "comparison": "assert_parity compare use_device",
     "configs.findings": "TranslatedConfig",
     "configs.reading": "read_config",

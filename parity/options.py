@@ -48,8 +48,31 @@ OPTIONS: dict[str, dict[str, Any]] = {
     },
 }
 
+ATTENTION_OPTIONS: dict[str, dict[str, Any]] = {
+    "attention": {
+        "choices": ("check", "sweep", "off"),
+        "default": None,
+        "help": "check each attention kernel on small cases (the default, unless ports are "
+        "selected), check and time it on every case, or do neither",
+    },
+    "attention-select": {
+        "metavar": "KEY=VALUES",
+        "action": "append",
+        "default": [],
+        "help": "only these attention cases, such as length=1024,2048; the keys are kernel, dtype, "
+        "phase, pattern, pass, batch, heads, head-size and length",
+    },
+    "attention-kernel": {
+        "metavar": "PLACE",
+        "action": "append",
+        "default": [],
+        "help": "add your own attention kernels: file.py, file.py:name or module:name",
+    },
+}
+
 PYTEST_OPTIONS: dict[str, dict[str, Any]] = {
     **OPTIONS,
+    **ATTENTION_OPTIONS,
     "port": {
         "metavar": "NAME",
         "action": "append",

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
+from parity.attention.summary import AttentionSummary
 from parity.errors import ParityError
 from parity.options import PYTEST_OPTIONS, RESULTS_FILE
 
@@ -53,6 +54,7 @@ def settings_of(config: pytest.Config) -> Settings:
 
 
 def pytest_configure(config: pytest.Config) -> None:
+    config.pluginmanager.register(AttentionSummary(config), "parity-attention")
     if not hasattr(config, "workerinput"):
         config.pluginmanager.register(_Summary(config), "parity-summary")
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import pytest
 
+from parity.attention import summary
 from parity.errors import ParityError
 from parity.harness.cases import Case, Settings
 from parity.harness.selection import select_cases
@@ -21,6 +22,8 @@ def pytest_configure(config: pytest.Config) -> None:
 def pytest_ignore_collect(collection_path: Path, config: pytest.Config) -> bool | None:
     """Whoever selects ports is asking about them, and not about MindSpore's kernels."""
     selects = config.option.parity_port or config.getini("parity_ports")
+    if collection_path.name == "test_attention.py":
+        return None if summary.is_wanted(config, bool(selects)) else True
     return True if selects and collection_path.name == "test_operators.py" else None
 
 

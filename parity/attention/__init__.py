@@ -1,0 +1,1 @@
+"""Check attention kernels against float64, then time them."""

@@ -1,0 +1,63 @@
+"""Judge a kernel's output and gradients against float64."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from parity.attention.cases import AttentionCase
+from parity.attention.samples import by_head, laid_out
+from parity.precision.formats import UNITS
+from parity.records import Array
+
+LIMITS = {"float32": 1e-5, **{dtype: 8 * unit for dtype, unit in UNITS.items()}}
+_TENSORS = ("output", "queries' gradient", "keys' gradient", "values' gradient")
+
+
+@dataclass(frozen=True)
+class Judgement:
+    error: float | None = None
+    gradient_error: float | None = None
+    fault: str = ""
+
+
+def judge(
+    found: Sequence[Array], exact: Sequence[Array], case: AttentionCase, layout: str
+) -> Judgement:
+    """Both hold the output, then any gradients. ``exact`` is in BNSD."""
+    errors, faults, limit = [], [], LIMITS[case.dtype]
+    real = [case.real_queries()] * 2 + [case.real_keys()] * 2
+    for name, array, truth, judged in zip(_TENSORS, found, exact, real, strict=False):
+        if array.shape != (shape := laid_out(truth, layout).shape):
+            return Judgement(fault=f"the {name} has shape {array.shape}, not {shape}")
+        rows = _row_errors(by_head(array, layout, case.head_size), truth, judged[:, None])
+        errors.append(worst := float(rows.max()))
+        if worst > limit:
+            sample, head, position = np.unravel_index(rows.argmax(), rows.shape)
+            how = (
+                f"is off by {worst:.1e} (limit {limit:.1e})" if worst < np.inf else "is not finite"
+            )
+            faults.append(
+                f"the {name} {how} in sample {sample}, head {head}, position {position}; "
+                f"{(rows > limit).sum()} of {judged.sum() * rows.shape[1]} rows are wrong"
+            )
+    worsts = errors[0], max(errors[1:], default=np.inf)
+    value, gradient = (error if error < np.inf else None for error in worsts)
+    return Judgement(value, gradient, faults[0] if faults else "")
+
+
+def _row_errors(array: Array, truth: Array, judged: Array) -> Array:
+    """Each row's L2 error, relative to its own size or, if that is more, to a typical row's.
+
+    Some rows cancel to nothing, as the gradient of a query that sees one key does.
+    """
+    judged = np.broadcast_to(judged, truth.shape[:-1])
+    sizes = np.linalg.norm(truth, axis=-1)
+    typical = float(np.sqrt(np.mean(sizes[judged] ** 2)))
+    if typical < 1e-9:  # so does the whole tensor, and the inputs' size is all there is to go by
+        typical = truth.shape[-1] ** 0.5
+    with np.errstate(invalid="ignore", over="ignore"):
+        errors = np.linalg.norm(array - truth, axis=-1) / np.maximum(sizes, typical)
+    return np.where(judged, np.where(np.isfinite(errors), errors, np.inf), 0)
