@@ -19,11 +19,13 @@ from parity.result import Bound
 from parity.runs.trace import Launch
 from parity.runs.treatments import (
     ExactKernels,
+    FixedDraws,
     FullPrecision,
     NoDropout,
     Overhearing,
     Treatment,
     computing,
+    gain_of,
 )
 
 _DELICATE = ("Softmax", "Exp", "LayerNorm", "Rsqrt", "Sqrt", "Cos", "Sin", "Mean", "ReduceMean")
@@ -71,6 +73,7 @@ def overheard(patient: Patient) -> Diagnosis | None:
     has_empty_row = any(np.isneginf(taken).all(-1).any() for taken in heard.scores)
     found = kernel(patient) if has_empty_row or heard.ignores_writes else None
     found = found or (dropout(patient) if heard.drops else None)
+    found = found or (written_dropout(patient) if heard.draws else None)
     return found or (precision(patient) if heard.halves and patient.is_repeatable else None)
 
 
@@ -103,6 +106,18 @@ def dropout(patient: Patient) -> Diagnosis | None:
     treatment = NoDropout(patient.port)
     if patient.is_cured_by(treatment) and (dropped := treatment.dropped):
         return Diagnosis("dropout", *live_dropout(dropped.figure), dropped.place)
+    return None
+
+
+def written_dropout(patient: Patient) -> Diagnosis | None:
+    for number in (0.999, 0.001):
+        kept = patient.attempt(FixedDraws(patient.port, number))
+        if kept is not None and kept.shape == patient.value.shape:
+            gain = gain_of(patient.value.load(), kept)
+            if gain > 1.001 and patient.limit.admits(
+                measure(kept / np.float32(gain), patient.value)
+            ):
+                return Diagnosis("dropout", *live_dropout(1 - 1 / gain))
     return None
 
 

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 from unittest.mock import patch
 
+_MIXED = "mixed_precision_type"
 _IN_PLACE = ("add_", "sub_", "mul_", "div_", "clamp_", "masked_fill_")
 
 
@@ -60,6 +61,17 @@ class Interception:
                 Kernel(func.name, list(args[2]), lambda given: func(*args[:2], tuple(given)))
             )
         return self._handle(Kernel(func.name, list(args), lambda given: func(*given, **kwargs)))
+
+
+@contextmanager
+def not_lowered(cells: Iterable[Any]) -> Iterator[None]:
+    """Without ``to_float``, which casts inside some launches."""
+    with ExitStack() as undo:
+        for attributes in map(vars, cells):
+            if attributes.get(_MIXED):
+                undo.callback(attributes.update, {_MIXED: attributes[_MIXED]})
+                attributes[_MIXED] = None
+        yield
 
 
 def widened(tensor: Any) -> Any:

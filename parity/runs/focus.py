@@ -6,7 +6,7 @@ The calls inside it whose results are known are not made, so this costs a fracti
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -113,32 +113,47 @@ class _Observer:
         self._treatment, self._focus = treatment, focus
         self._due: list[Iterator[Frame]] = [iter([top])]
         self._open: list[Frame] = []
+        self._is_over = False
 
     def enter(self, node: Node, arguments: Arguments) -> Arguments | Replay:
-        frame = next(self._due[-1], None)
-        if frame is None or frame.node is not node:
-            raise _Reached  # the port has taken another way this time
-        with self._treatment.interception.paused():
+        with self._ending():
+            frame = next(self._due[-1], None)
+            if self._is_over or frame is None or frame.node is not node:
+                raise _Reached  # the port may have taken another way this time
             arguments = dict(self._through(frame.inputs, arguments))
             if replay := self._replay(frame):
                 return replay
-        self._open.append(frame)
-        self._due.append(iter(frame.children))
+            self._open.append(frame)
+            self._due.append(iter(frame.children))
         return arguments
 
     def leave(self, node: Node, result: Any) -> Any:
-        self._due.pop()
-        with self._treatment.interception.paused():
-            return self._through(self._open.pop().outputs, result)
+        if not self._is_over:
+            self._due.pop()
+            with self._ending():
+                return self._through(self._open.pop().outputs, result)
+        return result
 
     def abandon(self) -> None:
-        self._due.pop()
-        self._open.pop()
+        if not self._is_over:
+            self._due.pop()
+            self._open.pop()
+
+    @contextmanager
+    def _ending(self) -> Iterator[None]:
+        """An exception through a cell with ``set_grad`` leaves MindSpore recording."""
+        try:
+            with self._treatment.interception.paused():
+                yield
+        except _Reached:
+            self._is_over = True
+            if not any(vars(part).get("requires_grad") for part in self._port.parts.values()):
+                raise
 
     def _replay(self, frame: Frame) -> Replay | None:
         if frame.end > self._focus.wanted or frame.width is None or not frame.outputs:
             return None
-        results = {}
+        results: dict[trees.Slot, Any] = {}
         for site in frame.outputs:
             view, found = site.view, site.error
             if (
@@ -150,14 +165,15 @@ class _Observer:
                 return None
             if holds_masked_scores(view.value):
                 return None
-            dtype = self._treatment.dtype_for(site.dtype)
-            results[site.slot] = partial(
-                self._port.from_numpy, view.restore(view.value.load()), dtype
-            )
+        for site in frame.outputs:
+            assert site.view
+            array = site.view.restore(site.view.value.load())
+            self._focus.see(site, array)
+            results[site.slot] = self._port.from_numpy(array, self._treatment.dtype_for(site.dtype))
         if not frame.width:
-            return Replay(results[()]())
+            return Replay(results[()])
         slots = ((index,) for index in range(frame.width))
-        return Replay(tuple(results[slot]() if slot in results else None for slot in slots))
+        return Replay(tuple(map(results.get, slots)))
 
     def _through(self, sites: list[Site], tree: Any) -> Any:
         port, swapped = self._port, {}

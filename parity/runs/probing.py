@@ -12,7 +12,7 @@ import numpy as np
 from parity.frameworks.adapter import invoke
 from parity.judging.measure import measure
 from parity.pairing.layouts import View
-from parity.records import Array, Call, Shape, Value
+from parity.records import Array, Call, Shape, Value, Weight
 from parity.result import Bound, Measurement
 from parity.runs.bench import Bench
 from parity.runs.trace import Frame, Trace
@@ -141,7 +141,7 @@ def _is_simple(frame: Frame) -> bool:
     """A cell without parts or matrices that makes one tensor of another of its size."""
     if frame.children or not frame.parent or len(frame.inputs) != 1 or frame.width != 0:
         return False
-    if not frame.outputs or any(len(weight.shape) > 1 for weight in frame.node.weights):
+    if not frame.outputs or not all(map(_is_vector, frame.node.weights)):
         return False
     first, last = frame.inputs[0], frame.outputs[0]
     if not (first.view and last.view and first.item.is_data) or len(first.slot) > 1:
@@ -152,11 +152,15 @@ def _is_simple(frame: Frame) -> bool:
     return given.shape == made.shape and given.content != made.content
 
 
+def _is_vector(weight: Weight) -> bool:
+    return weight.size == max(weight.shape, default=1)
+
+
 def _counterpart(frame: Frame) -> Call | None:
     sides = [{site.view.value.content} for site in (*frame.inputs, *frame.outputs) if site.view]
     for call in frame.counterparts:
         theirs = [{v.content for v in side.values()} for side in (call.inputs, call.outputs)]
-        is_plain = all(weight.required and len(weight.shape) == 1 for weight in call.weights)
+        is_plain = all(weight.required and _is_vector(weight) for weight in call.weights)
         if theirs == sides and is_plain and not call.operator and not call.node.weighted_below:
             return call
     return None
@@ -169,7 +173,7 @@ def _shape(frame: Frame, call: Call) -> Shape:
     shape = view.value.shape
     if view.layout.shape != shape or len(view.layout.split) > 1:
         return shape
-    channels = {length for weight in call.weights for length in weight.shape}
+    channels = {length for weight in call.weights for length in weight.shape} - {1}
     is_kept = [length in channels for length in shape]
     if not any(is_kept):
         is_kept = [

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from parity.formulas import KERNELS
-from parity.frameworks.kernels import Interception, Kernel, widened, writing_in_place
+from parity.frameworks.kernels import Interception, Kernel, not_lowered, widened, writing_in_place
 from parity.precision.formats import UNITS
 from parity.records import Array
 from parity.runs.trace import Launch
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from parity.frameworks.mindspore_side import MindSporeAdapter
 
 _MOVES = ("Cast", "Reshape", "Transpose", "ExpandDims", "Squeeze", "Split", "Slice", "Contiguous")
+_UNIFORM = ("UniformReal", "RandExt", "RandLikeExt", "UniformExt")
 _MOST_SOFTMAXES = 4
 
 
@@ -56,7 +57,7 @@ class Overhearing(Treatment):
     def __init__(self, port: MindSporeAdapter) -> None:
         super().__init__(port)
         self.halves: list[Launch] = []
-        self.drops = False
+        self.drops = self.draws = False
         self.non_finite: Launch | None = None
         """The first to make NaN or +inf of other numbers."""
         self.scores: list[Array] = []
@@ -74,6 +75,7 @@ class Overhearing(Treatment):
     def handle(self, kernel: Kernel) -> Any:
         result = kernel.launch(kernel.arguments)
         self.drops |= kernel.name.startswith("Dropout")
+        self.draws |= kernel.name.startswith(_UNIFORM)
         if not (found := self._float(result)):
             return result
         tensor, dtype = found
@@ -148,6 +150,11 @@ def _distance(actual: Array, exact: Array) -> float:
 class FullPrecision(Treatment):
     """Computes in float32 whatever the port computes in half precision."""
 
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        with self.interception.on(), not_lowered(self.port.parts.values()):
+            yield
+
     def dtype_for(self, dtype: str) -> str:
         return "float32" if dtype in UNITS else dtype
 
@@ -178,6 +185,20 @@ class NoDropout(Treatment):
         gain = gain_of(self.port.to_numpy(given), self.port.to_numpy(found[0]))
         self.dropped = self._launch(kernel.name, found[1], 1 - 1 / gain if gain else 1.0)
         return (given, *result[1:]) if isinstance(result, tuple) else given
+
+
+class FixedDraws(Treatment):
+    """Every uniform random number is this one, so a written-out dropout keeps all or nothing."""
+
+    def __init__(self, port: MindSporeAdapter, number: float) -> None:
+        super().__init__(port)
+        self._number = number
+
+    def handle(self, kernel: Kernel) -> Any:
+        result = kernel.launch(kernel.arguments)
+        if not kernel.name.startswith(_UNIFORM) or not (found := self._float(result)):
+            return result
+        return self.port.from_numpy(np.full(found[0].shape, self._number, np.float32), found[1])
 
 
 def gain_of(before: Array, after: Array) -> float:

@@ -160,8 +160,8 @@ def _join_halves(bench: Bench, trace: Trace) -> Trace:
         for first, second in pairwise(trace.failures)
         if first.side == "output" and first.frame.anchor and first.error and _is_gross(first)
         if second.item.replaces is first.item
-        or not any(site.anchored for site in trace.sites[first.index : second.index])
-        if second.item.maker is not first.frame and second.error
+        or (second.item.maker is not first.frame and not _agrees_between(trace, first, second))
+        if second.error
     ]
     if not pairs:
         return trace
@@ -175,6 +175,10 @@ def _join_halves(bench: Bench, trace: Trace) -> Trace:
 
     is_fewer = set(after) < {site.key for site in trace.failures} and not trial.error
     return trial if is_fewer and all(is_better(*pair) for pair in pairs) else trace
+
+
+def _agrees_between(trace: Trace, first: Site, second: Site) -> bool:
+    return any(site.anchored for site in trace.sites[first.index : second.index])
 
 
 def _is_gross(site: Site) -> bool:

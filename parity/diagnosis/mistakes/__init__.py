@@ -23,6 +23,8 @@ DIAGNOSERS = (
     norms.form,
     norms.affine,
     weights.crossed,
+    weights.halves,
+    activations.cap,
     activations.another_function,
     masks.overheard,
     frequencies.gain,

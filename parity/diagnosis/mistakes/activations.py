@@ -9,7 +9,7 @@ from functools import partial
 
 import numpy as np
 
-from parity.diagnosis.mistakes.common import close, number, scalar
+from parity.diagnosis.mistakes.common import close, factor_of, number, scalar
 from parity.diagnosis.scene import Mistake, Scene
 from parity.frameworks.torch_steps import operator
 from parity.records import Array
@@ -130,7 +130,7 @@ def _identified(scene: Scene, source: Step, result: Step) -> Function | None:
 def another_function(scene: Scene) -> Iterator[Mistake]:
     found = scene.shared(curves)
     for curve in found:
-        others = [other for other in (*FUNCTIONS, _NONE) if other is not curve.function]
+        others = [other for other in (_NONE, *FUNCTIONS) if other is not curve.function]
         yield from map(curve.mistaken, others)
         if not math.isnan(slope := scene.fit(curve.leaking, [0.2])):
             yield curve.mistaken(_leaky(slope))
@@ -144,6 +144,17 @@ def another_function(scene: Scene) -> Iterator[Mistake]:
             evidence = f"It applies {extra.name} where the reference applies nothing."
             changes = {scene.target: extra.apply(scene.target.value)}
             yield Mistake("activation", evidence, "Leave that activation out.", changes)
+
+
+def cap(scene: Scene) -> Iterator[Mistake]:
+    """``c * tanh(x / c)``, on scores or logits."""
+    for step in scene.named("tanh"):
+        before, after = factor_of(step.operands[0]), list(map(factor_of, scene.users[step]))
+        if before and after and after[0] and abs(before * after[0] - 1) < 1e-6:
+            limit = number(after[0])
+            evidence = f"It does not cap its values softly at {limit}, as the reference does."
+            fix = f"Compute {limit} * ops.tanh(x / {limit})."
+            yield Mistake("activation", evidence, fix, {step: step.operands[0].value})
 
 
 def _wrong_branch(scene: Scene, curve: Curve) -> Iterator[Mistake]:

@@ -67,6 +67,9 @@ def attentions(scene: Scene) -> list[Attention]:
         if step.name == "softmax" and step.value.ndim > 2:
             attention = continued(step, "softmax")
             attention.logits, attention.softmax = step.operands[0], step
+        elif step.name == "div" and (scores := _written_softmax(step)):
+            attention = continued(step, "softmax")
+            attention.logits, attention.softmax = scores, step
         elif step.name == "matmul" and step.value.ndim > 2:
             left, right = step.operands
             if not (left.is_data and right.is_data):
@@ -83,6 +86,15 @@ def attentions(scene: Scene) -> list[Attention]:
     elif is_masked:
         found.append(Attention(scene.batch, logits=target))
     return found
+
+
+def _written_softmax(step: Step) -> Step | None:
+    """The scores, if this divides their exponentials by the sum."""
+    powers = step.operands[0]
+    if powers.name != "exp" or step.value.ndim < 3 or not _is_distribution(step.value):
+        return None
+    shifted = powers.operands[0]
+    return shifted.operands[0] if shifted.name == "sub" else shifted
 
 
 def _is_distribution(array: Array) -> bool:

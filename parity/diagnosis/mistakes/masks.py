@@ -62,7 +62,7 @@ def strength(scene: Scene) -> Iterator[Mistake]:
         changes = masking.added(-masking.unmasked * blocked)
         yield Mistake("attention-mask", "It multiplies the scores by the mask.", fix, changes)
         if step := masking.attention.softmax:
-            spread = step.again(masking.added(0.0))
+            spread = scene.under(masking.added(0.0), step)
             changes = {step: spread * ~blocked.reshape(step.shape)}
             yield Mistake("attention-mask", "It masks after the softmax.", fix, changes)
         shape = (blocked | padding).all(0, keepdims=True)

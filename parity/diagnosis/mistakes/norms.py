@@ -14,6 +14,7 @@ from parity.records import Array, Shape
 from parity.steps import Changes, Step
 
 _REDUCTIONS = ("mean", "var", "sum", "std", "linalg_vector_norm", "norm", "var_mean")
+_ROOTS = ("sqrt", "std", "linalg_vector_norm", "norm")
 _USUAL = (1e-12, 1e-8, 1e-7, 1e-6, 1e-5, 1e-3)
 
 
@@ -139,7 +140,10 @@ def _written(scene: Scene, reduction: Step) -> Norm | None:
     )
     if source.shape != step.shape:
         return None
-    fitting = [form for form in _forms(epsilon) if close(norm.normalised(form), step.value, 3e-6)]
+    roots = [s.order for s in (reduction, *later) if s.name in _ROOTS and s.order < step.order]
+    is_outside = bool(roots and between and roots[0] < between[0].order)
+    forms = [form for form in _forms(epsilon) if form.outside == is_outside]
+    fitting = [form for form in forms if close(norm.normalised(form), step.value, 3e-6)]
     norm.form = fitting[0] if fitting else norm.form
     return norm if fitting else None
 

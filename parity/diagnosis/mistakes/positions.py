@@ -94,7 +94,7 @@ def term(scene: Scene) -> Iterator[Mistake]:
             yield Mistake("attention-mask", evidence, "Add both.", {added: like(0, added)})
         yield Mistake("position", f"It subtracts the {what}.", fix, _open(added, -value))
         yield Mistake("position", f"It adds the {what} twice.", fix, _open(added, 2 * value))
-        for part in (added, *(o for o in added.operands if added.name == "add" and o.origin)):
+        for part in (step for step in added.upstream() if step.value.ndim > 2):
             if (
                 what == "position bias"
                 and part.shape[-1] == part.shape[-2]

@@ -7,10 +7,12 @@ from itertools import combinations, permutations, product
 
 import numpy as np
 
+from parity.diagnosis.mistakes.attention import attentions
 from parity.diagnosis.scene import Mistake, Scene
 from parity.records import Array
 from parity.steps import Step
 
+_CUTS = ("split", "chunk", "split_with_sizes", "slice", "narrow", "glu")
 _RELOAD = "parity.load_weights(reference, port, inputs) finds where each weight goes."
 
 
@@ -140,9 +142,17 @@ def crossed(scene: Scene) -> Iterator[Mistake]:
         if "mixed" in step.origin and any(len(w.shape) > 1 for w in step.module.weights)
     ]
     for first, second in combinations(results, 2):
-        if first.shape == second.shape and first.module and second.module:
+        if first.shape == second.shape and first.value.ndim and first.module and second.module:
             one, other = first.module.name, second.module.name
             fix = "Load each weight where its result is used, or use each where it was loaded."
+            both = np.stack([first.value, second.value], -2)
+            if not scene.shared(attentions):
+                evidence = f"It takes {one} and {other} from a fused projection in another order."
+                halved = both.swapaxes(-1, -2).reshape(both.shape)
+                alternate = both.reshape(*first.shape, 2).swapaxes(-1, -2)
+                for x in (halved, alternate):
+                    arrays = {first: x[..., 0, :], second: x[..., 1, :]}
+                    yield Mistake("weight-swapped", evidence, "Split it as it was loaded.", arrays)
             for evidence, changes in (
                 (f"{one} as {other}, and {other} as {one}", {first: second, second: first}),
                 (f"{one} in place of {other} too", {second: first}),
@@ -150,8 +160,21 @@ def crossed(scene: Scene) -> Iterator[Mistake]:
             ):
                 arrays = {step: source.value for step, source in changes.items()}
                 yield Mistake("weight-swapped", f"It uses the reference's {evidence}.", fix, arrays)
-    for first, second in combinations(scene.named("split", "chunk", "split_with_sizes"), 2):
-        if first.operands == second.operands and first.shape == second.shape:
-            evidence = "It uses two parts of the fused projection each as the other."
-            arrays = {first: second.value, second: first.value}
-            yield Mistake("weight-swapped", evidence, "Split it in the reference's order.", arrays)
+
+
+def halves(scene: Scene) -> Iterator[Mistake]:
+    """One projection for a gate and what it lets through."""
+    for step in scene.steps:
+        users = scene.users[step]
+        is_cut = [u.name in _CUTS and 2 * u.value.size == step.value.size for u in users]
+        if not step.is_data or not is_cut or not all(is_cut) or scene.shared(attentions):
+            continue
+        axis = next(a for a, n in enumerate(users[0].shape) if n != step.shape[a])
+        places = np.arange(step.shape[axis])
+        for how, order in (
+            ("takes each half for the other", np.roll(places, len(places) // 2)),
+            ("takes every second channel, not a half", np.r_[places[::2], places[1::2]]),
+            ("takes a half, not every second channel", places.reshape(2, -1).T.ravel()),
+        ):
+            evidence, fix = f"Of the fused projection, it {how}.", "Split it as it was loaded."
+            yield Mistake("weight-swapped", evidence, fix, {step: step.value.take(order, axis)})
