@@ -12,7 +12,7 @@ from torch import nn as tnn
 import parity
 from parity.diagnosis import registry
 from parity.wording import numbered
-from tests.zoo import culprits
+from tests.zoo import copy, culprits
 from tests.zoo.quick import X, cell, dense, mlp, module
 
 
@@ -140,6 +140,15 @@ def test_diagnosis_leaves_the_reference_able_to_train():
     assert all(map(torch.equal, before, reference.parameters()))
 
 
+def test_diagnosis_leaves_mindspore_able_to_train():
+    reference, port, inputs = sandwich(torch.relu, ops.silu)
+    port.set_grad()
+    assert only(parity.compare(reference, port, inputs)).cause == "activation"
+    weight = ms.Parameter(ops.ones(1), name="w")
+    nn.AdamWeightDecay([weight], 0.1)((ops.ones(1),))
+    assert weight.item() < 0.9
+
+
 def in_place(x):
     y = x.clone()
     y[..., :8] = torch.nn.functional.gelu(y[..., :8])
@@ -210,6 +219,13 @@ def test_a_port_with_two_answers_fails_whichever_comes_first(wrong_calls):
     assert (found.path, found.cause) == ("", "unrepeatable")
 
 
+def test_a_fault_in_a_cell_that_also_does_the_next_step_is_one_culprit():
+    reference = module(lambda s, x: s.f(s.a(x)), a=tnn.Linear(16, 16), f=tnn.Tanh())
+    ours = copy(nn.Dense(16, 16, activation="tanh"), reference.a, transpose=True)
+    found = only(parity.compare(reference, cell(lambda s, x: s.a(x), a=ours), (X / 4,)))
+    assert (found.path, found.cause) == ("a", "weight-transposed")
+
+
 def test_one_float16_cell_is_the_only_culprit():
     reference = module(
         lambda s, x: s.b(s.f(s.a(x))), a=tnn.Linear(16, 16), f=tnn.SiLU(), b=tnn.Linear(16, 8)
@@ -224,3 +240,86 @@ def test_one_float16_cell_is_the_only_culprit():
     assert culprits(result) == ["a"]
     assert only(result).cause == "precision"
     assert "MatMul in float16" in only(result).evidence
+
+
+TURNS = np.outer(np.arange(7), 100.0 ** -np.arange(0, 1, 0.25)).astype(np.float32)
+
+
+def attention(turn, weigh, scale=8**-0.5):
+    def attend(x):
+        query, key, value = (x.reshape(3, 7, 2, 8).swapaxes(1, 2) * n for n in (1, -0.5, 2))
+        scores = turn(query) @ turn(key + 1).swapaxes(-1, -2) * scale
+        return (weigh(scores) @ value).swapaxes(1, 2).reshape(3, 7, 16)
+
+    return attend
+
+
+def complex_turn(x):
+    pairs = torch.view_as_complex(x.reshape(3, 2, 7, 4, 2).contiguous())
+    return torch.view_as_real(pairs * torch.polar(torch.ones(7, 4), torch.tensor(TURNS))).flatten(3)
+
+
+def turned(first, second, join):
+    cos, sin = ms.Tensor(np.cos(TURNS)), ms.Tensor(np.sin(TURNS))
+    return join([first * cos - second * sin, second * cos + first * sin], -1).reshape(3, 2, 7, 8)
+
+
+def in_pairs(x):
+    return turned(x[..., ::2], x[..., 1::2], ops.stack)
+
+
+def written_softmax(scores):
+    powers = (scores - scores.amax(-1, keepdim=True)).exp()
+    return powers / powers.sum(-1, keepdim=True)
+
+
+def written_dropout(scores):
+    return ops.softmax(scores) * (ops.rand(scores.shape) > 0.1) / 0.9
+
+
+WRITTEN = attention(complex_turn, written_softmax)
+LATER = np.triu(np.full((7, 7), -1e9, np.float32), 1)
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours", "cause", "words"),
+    [
+        (WRITTEN, attention(in_pairs, ops.softmax, 0.25), "attention-scale", "by 1/4, the"),
+        (
+            WRITTEN,
+            attention(lambda x: turned(x[..., :4], x[..., 4:], ops.cat), ops.softmax),
+            "rotary",
+            "the reference turns channel 2i with 2i + 1",
+        ),
+        (
+            WRITTEN,
+            attention(in_pairs, lambda scores: ops.softmax(scores + ms.Tensor(LATER))),
+            "attention-mask",
+            "the reference is not causal",
+        ),
+        (WRITTEN, attention(in_pairs, written_dropout), "dropout", "drops 10%"),
+        (lambda x: 2 * torch.tanh(x / 2), lambda x: x * 1, "activation", "softly at 2"),
+        (
+            lambda x: torch.nn.functional.glu(x).repeat(1, 1, 2),
+            lambda x: ops.tile(x[..., ::2] * ops.sigmoid(x[..., 1::2]), (1, 1, 2)),
+            "weight-swapped",
+            "every second channel",
+        ),
+        (
+            lambda x: (x - x.mean(-1, keepdim=True)) / (x.std(-1, keepdim=True) + 1e-6),
+            lambda x: (x - x.mean(-1, True)) / ops.sqrt(x.var(-1, keepdims=True) + 1e-6),
+            "norm-form",
+            "sqrt(unbiased variance) + epsilon",
+        ),
+        (
+            lambda x: torch.maximum(x.sqrt(), torch.tensor(0.0)).nan_to_num(1),
+            lambda x: ops.nan_to_num(ops.maximum(ops.sqrt(x), 0), 1.0),
+            "kernel",
+            "Maximum",
+        ),
+    ],
+)
+def test_a_reference_that_writes_its_steps_out_is_read_too(theirs, ours, cause, words):
+    found = only(parity.compare(*sandwich(theirs, ours)))
+    assert found.cause == cause, found.explanation
+    assert words in found.evidence

@@ -119,6 +119,15 @@ FAULTS = [
         "position",
     ),
     Fault(
+        "position bias mirrored",
+        on.T5,
+        rewriting(
+            "encoder.position_bias", construct=lambda self, *a: self.sound(*a).swapaxes(-1, -2)
+        ),
+        "encoder.position_bias",
+        "position",
+    ),
+    Fault(
         "buckets off by one",
         on.T5,
         setting("encoder.position_bias", buckets=rolled),
