@@ -26,6 +26,7 @@ if TYPE_CHECKING:
         UsageError,
         WeightWarning,
     )
+    from parity.fuzzing.declaration import Fuzz
     from parity.generating import generate
     from parity.generation.declaration import Decoder
     from parity.generation_comparison import compare_generation
@@ -52,6 +53,7 @@ __all__ = [
     "DeviceError",
     "Excuses",
     "Finding",
+    "Fuzz",
     "Layer",
     "Limit",
     "Measurement",
@@ -91,6 +93,7 @@ _HOMES = {
     "conversion.differences": "WeightDifferences",
     "conversion.writing": "Conversion",
     "diagnosis.scene": "Mistake Scene",
+    "fuzzing.declaration": "Fuzz",
     "generating": "generate",
     "generation_comparison": "compare_generation",
     "generation.declaration": "Decoder",

@@ -53,7 +53,7 @@ class Padding:
         found = {
             name: hidden
             for name, array in inputs.items()
-            if (hidden := _hidden_by(name, array)) is not None
+            if (hidden := hidden_by(name, array)) is not None
         }
         # Source and target of one length cannot be told apart: hide only what both hide.
         if not any(map(_TARGET.search, found)):
@@ -107,7 +107,7 @@ class Padding:
         return "blind"
 
 
-def _hidden_by(name: str, array: Array) -> Array | None:
+def hidden_by(name: str, array: Array) -> Array | None:
     if array.ndim != 2 or not is_mask(array):
         return None
     hidden: Array

@@ -53,7 +53,7 @@ def narrow(levels: list[Fields], keep_heads: bool) -> None:
         before = dict(level)
         inner = {0: plan.hidden[1] if plan else 0}  # the experts' widths, which feed nothing else
         for name, value in before.items():
-            if _is_width(name):
+            if is_width(name):
                 own = _expert_ratio(before, ratio) if "intermediate" in meaning(name) else ratio
                 apart = own != ratio
                 level[name] = _width(value, None if apart else plan, own, inner if apart else known)
@@ -221,7 +221,7 @@ def _is_head_size(name: str) -> bool:
     return bool(_HEAD_SIZE.search(meaning(name)))
 
 
-def _is_width(name: str) -> bool:
+def is_width(name: str) -> bool:
     return bool(
         _WIDTH.search(meaning(name)) and not _NOT_WIDTH.search(name) and not _is_head_size(name)
     )

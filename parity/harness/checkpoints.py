@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import re
 import sys
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -23,16 +24,20 @@ _IN_LAYER = re.compile(r"\.\d+\.[^.]+\.")
 _TOKENIZER_FILES = ("*token*", "vocab*", "*.model")
 
 
-def seed_weights(reference: TorchAdapter) -> None:
+def seed_weights(reference: TorchAdapter, by_name: int | None = None) -> None:
     """Give every weight distinct values of a size that makes each layer matter.
 
     A fresh model's norms are 1 and its biases 0, which hides a lost or swapped one, and its small
     matrices make attention nearly uniform, which hides a wrong scale.
+
+    With a seed as ``by_name``, a weight's values do not depend on which other weights there are.
     """
     rng = np.random.default_rng(0)
     for weight in reference.tensors:
         if not weight.required and not weight.name.endswith(("running_mean", "running_var")):
             continue
+        if by_name is not None:
+            rng = np.random.default_rng((by_name, zlib.crc32(weight.name.encode())))
         noise = rng.standard_normal(weight.shape, np.float32)
         lengths = [length for length in weight.shape if length > 1]
         if len(lengths) > 1:

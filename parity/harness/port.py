@@ -11,6 +11,7 @@ from parity.capture.inputs import Inputs
 from parity.configs.reading import is_config
 from parity.diagnosis.registry import Diagnoser
 from parity.errors import UsageError
+from parity.fuzzing.declaration import Fuzz
 from parity.generation.declaration import Decoder
 from parity.judging.limits import Excuses, Limits
 from parity.migration.mapping import Rules, WeightMapping
@@ -73,6 +74,8 @@ class Port:
     """Fields without which the port is right: at any value, or at the one given."""
     model_types: Collection[str] | None = None
     """The ``model_type`` values that lead to this port. By default, its reference's."""
+    fuzz: Fuzz | Literal[False] | None = None
+    """What to draw, beyond or within what the config suggests. False leaves out the fuzz suite."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not self.name:
@@ -99,6 +102,8 @@ class Port:
             )
         if self.decoder is not False and not isinstance(self.decoder, Decoder | None):
             raise UsageError(f"Port {self.name!r}: decoder must be a parity.Decoder, or False.")
+        if self.fuzz is not False and not isinstance(self.fuzz, Fuzz | None):
+            raise UsageError(f"Port {self.name!r}: fuzz must be a parity.Fuzz, or False.")
         self._settle_configs()
 
     def _settle_configs(self) -> None:

@@ -45,7 +45,7 @@ def stock_inputs(
         if size := getattr(decoder, "vocab_size", None):
             inputs["decoder_input_ids"] = rng.integers(0, size, (batch, _DECODER_LENGTH))
     if text.labels:
-        inputs["labels"] = _labels(config, reference, inputs, batch)
+        inputs["labels"] = labels_for(config, reference, inputs, batch)
     return inputs
 
 
@@ -56,7 +56,7 @@ def takes_text(config: Any, reference: Any) -> bool:
     return main not in ("pixel_values", "input_values") or _is_two_towers(config)
 
 
-def _labels(config: Any, reference: Any, inputs: dict[str, Array], batch: int) -> Array:
+def labels_for(config: Any, reference: Any, inputs: dict[str, Array], batch: int) -> Array:
     """One for each token if the reference's head judges tokens, and otherwise for each sample."""
     rng = np.random.default_rng(2)
     head = getattr(reference, "get_output_embeddings", lambda: None)()
