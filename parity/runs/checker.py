@@ -87,9 +87,8 @@ class Checker:
             item.checksum = _checksum(seen.array)
             if item.is_data and self._bench.recording.moments:
                 found = Moments.with_and_without(seen.array, self._bench.padding.hidden(item.shape))
-                item.rearranged = any(
-                    self._search.holds_same_numbers(m, self._tolerance.moments) for m in found
-                )
+                within = self._tolerance.moments(seen.array, item.maker)
+                item.rearranged = any(self._search.holds_same_numbers(m, within) for m in found)
 
     def replaced(self, seen: Sighting, array: Array) -> None:
         """From now on this array stands for the sighting's item."""

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from parity.judging.limits import LimitTable
-from parity.precision.formats import UNITS
-from parity.records import SAME_MOMENTS, Value
+from parity.precision.formats import UNITS, format_of
+from parity.records import SAME_MOMENTS, Array, Value
+from parity.runs.trace import Frame
 
 _PROBED = 30
 """A few probed elements may be this many times further off than the whole tensor."""
@@ -17,7 +18,15 @@ class Tolerances:
         self._limits = limits
         self.probed = min(_PROBED * limits.noise, max(_FURTHEST, 2 * limits.noise))
         """Beyond this distance on the probed elements, a full measurement is not worth making."""
-        self.moments = UNITS[limits.dtype] if limits.is_half else SAME_MOMENTS
+
+    def moments(self, array: Array, maker: Frame | None) -> float:
+        """A table that is made from positions alone has been rounded once at the most."""
+        if not self._limits.is_half:
+            return SAME_MOMENTS
+        unit = UNITS[self._limits.dtype]
+        if not maker or maker.span or any(site.item.is_data for site in maker.inputs):
+            return unit
+        return unit / 4 if format_of(array) in UNITS else SAME_MOMENTS
 
     def fitting(self, value: Value) -> float:
         """The distance on the probed elements, where no full measurement follows."""
