@@ -32,7 +32,7 @@ _Place = tuple[Node, int, str, trees.Slot]
 
 _DRAWS = 4
 _NARROW = 2
-_SMALL_RUN, _SMALL_TENSOR = 1 << 22, 256
+_SMALL_RUN, _SMALL_TENSOR, _FEW = 1 << 22, 256, 32
 _BROKEN_OWN = {"float16": 0.1, "bfloat16": 0.25}
 _BROKEN_FREE = 0.7
 """From these errors on, the reference has not rounded but overflowed, or chosen another branch."""
@@ -86,11 +86,15 @@ class NoiseFloor:
             error = own.get(value.content, 0.0)
             alike[value.label] = max(alike[value.label], error)
             around[value.maker] = max(around[value.maker], error)
-        so_far = 0.0
+        so_far = before = 0.0
         for value in recording.values:
             # What an operator made, or what overflowed, goes by its neighbours.
             error = own.get(value.content, alike[value.label] or around[value.maker])
             so_far = max(so_far, drift := accumulated.get(value.content, so_far))
+            if value.size < _FEW:  # such as a loss, whose error even several draws may miss
+                drift = max(drift, before)
+            elif value.content in accumulated:
+                before = drift
             value.noise = Noise(self._dtype, error, max(error, drift))
         return recording
 
