@@ -27,6 +27,8 @@ if TYPE_CHECKING:
         WeightWarning,
     )
     from parity.fuzzing.declaration import Fuzz
+    from parity.fuzzing.records import Counterexample, FuzzResult
+    from parity.fuzzing.running import fuzz
     from parity.generating import generate
     from parity.generation.declaration import Decoder
     from parity.generation_comparison import compare_generation
@@ -48,12 +50,14 @@ __all__ = [
     "CheckpointError",
     "ConfigError",
     "Conversion",
+    "Counterexample",
     "Culprit",
     "Decoder",
     "DeviceError",
     "Excuses",
     "Finding",
     "Fuzz",
+    "FuzzResult",
     "Layer",
     "Limit",
     "Measurement",
@@ -74,6 +78,7 @@ __all__ = [
     "compare_generation",
     "compare_weights",
     "convert",
+    "fuzz",
     "generate",
     "load_results",
     "load_weights",
@@ -94,6 +99,8 @@ _HOMES = {
     "conversion.writing": "Conversion",
     "diagnosis.scene": "Mistake Scene",
     "fuzzing.declaration": "Fuzz",
+    "fuzzing.records": "Counterexample FuzzResult",
+    "fuzzing.running": "fuzz",
     "generating": "generate",
     "generation_comparison": "compare_generation",
     "generation.declaration": "Decoder",

@@ -51,6 +51,8 @@ class Causes:
         self._misses: dict[str, list[float]] = defaultdict(list)
         self._ran = {frame.node for frame in trace.frames}
         self._faults: list[Fault] = []
+        self._now = 0
+        """The place in the recording that the port had reached at the fault in hand."""
         self._known: dict[Site | Node, Diagnosis | None] = {}
         self._holders: dict[Node, Node] = {}
         """Parts that are never called, and hold the weight for which their user was charged."""
@@ -111,7 +113,7 @@ class Causes:
         doubtful: dict[Site, Array] = {}
 
         def watch(seen: Site, array: Array) -> None:
-            is_earlier = fault.handed_over and seen.index < fault.handed_over.index
+            is_earlier = seen.index < fault.first_seen.index
             if fault.is_presumed and is_earlier and seen not in doubtful and is_in_doubt(seen):
                 doubtful[seen] = array.copy()
 
@@ -123,8 +125,8 @@ class Causes:
             return None if array is None else aligned(array)
 
         def place(scene: Scene, mistake: Mistake) -> None:
-            if first := origin_of(fault.culprit, scene, mistake, doubtful.items()):
-                self._trace.origins[site] = first
+            if first := origin_of(fault, scene, mistake, doubtful.items(), self._trace):
+                self._trace.origins[fault.first_seen] = first
             changed = {step.weight.name for step in mistake.changes if step.weight}
             held = {ours for ours, twin in scene.weights if twin and twin.name in changed}
             holders = [part for part in node.walk() if held.intersection(part.weights)]
@@ -136,6 +138,8 @@ class Causes:
         limit = self._bench.limits.own(node, value=view.value)
         patient = cures.Patient(self._bench.port, attempt, aligned(found), view.value, limit)
         nodes = [node, site.frame.node] if site.ends_leaf else [node]
+        earlier = self._trace.sites[max(site.index - _RECENT, 0) : site.index + 1]
+        self._now = max(seen.view.value.time for seen in earlier if seen.view)
         return self._examine(nodes, patient, lambda: self._steps.get(view.value), place)
 
     def _of_probe(self, probe: Probe) -> Diagnosis | None:
@@ -212,8 +216,9 @@ class Causes:
         )
 
     def _at_hand(self, value: Value) -> list[tuple[str, Array]]:
-        values = self._bench.recording.values[max(value.time - _RECENT, 0) : value.time]
-        return [(_name_of(other), other.load()) for other in reversed(data(values))]
+        values = self._bench.recording.values[max(self._now - _RECENT, 0) : self._now + 1]
+        others = (other for other in reversed(data(values)) if other.content != value.content)
+        return [(_name_of(other), other.load()) for other in others]
 
     @cached_property
     def _steps(self) -> dict[Value, Step]:

@@ -1,4 +1,4 @@
-"""Find the first tensor of the port that shows a reproduced mistake, and so its maker."""
+"""Place the blame again, now that the mistake is known."""
 
 from __future__ import annotations
 
@@ -9,11 +9,12 @@ import numpy as np
 from parity.diagnosis.mistakes.common import close
 from parity.diagnosis.mistakes.maskings import maskings
 from parity.diagnosis.scene import Mistake, Scene
+from parity.judging.blame import Fault
 from parity.judging.measure import BLOCKED
 from parity.pairing.attention_masks import blocked_by
 from parity.pairing.layouts import layouts
 from parity.records import Array
-from parity.runs.trace import Frame, Site
+from parity.runs.trace import Frame, Site, Trace
 from parity.steps import rerun
 
 _PLACES = 256
@@ -32,9 +33,57 @@ def is_in_doubt(site: Site) -> bool:
 
 
 def origin_of(
+    fault: Fault, scene: Scene, mistake: Mistake, seen: Iterable[tuple[Site, Array]], trace: Trace
+) -> tuple[Frame, Site | None] | None:
+    """``seen`` are the tensors in doubt that came before the fault was noticed, in their order."""
+    culprit, item = fault.culprit, fault.site.item
+    if fault.by_mask and mistake.cause not in ("attention-mask", "padding") and item.maker:
+        return item.maker, trace.sites[item.born]
+    first = _first_showing(culprit, scene, mistake, seen)
+    if first and first.item.maker:
+        return first.item.maker, first
+    if mistake.cause == "attention-mask":
+        frame = _owing_mask(culprit, scene)
+    else:
+        frame = _unfinished(culprit, mistake, trace) if fault.is_presumed else None
+    return (frame, None) if frame and frame is not culprit else None
+
+
+def _owing_mask(frame: Frame, scene: Scene) -> Frame:
+    """Who passed None for the mask. The framework's cells apply whatever they are given."""
+    blocked = [masking.blocked for masking in scene.shared(maskings)]
+    is_causal = all((b == ~np.tri(*b.shape[2:], dtype=bool)).all() for b in blocked)
+    while frame.parent:
+        has_gap = any(argument is None for argument in (frame.arguments or {}).values())
+        has_none = all(site.item.is_data and site.view for site in frame.inputs)
+        if not (frame.node.builtin or (has_gap and has_none and not is_causal)):
+            break
+        frame = frame.parent
+    return frame
+
+
+def _unfinished(culprit: Frame, mistake: Mistake, trace: Trace) -> Frame | None:
+    """The call inside it that stands for the mistaken module, where its like do that whole job."""
+
+    def is_whole(frame: Frame) -> bool:
+        due = {value.content for call in frame.counterparts for value in call.outputs.values()}
+        return any(site.item.view and site.item.view.value.content in due for site in frame.outputs)
+
+    modules = {step.module for step in mistake.changes}
+    for frame in culprit.children:
+        if (
+            frame.span
+            and not is_whole(frame)
+            and any(c.node in modules for c in frame.counterparts)
+        ):
+            alike = (other for other in trace.frames if other.node.kind is frame.node.kind)
+            return frame if not frame.node.builtin and any(map(is_whole, alike)) else None
+    return None
+
+
+def _first_showing(
     culprit: Frame, scene: Scene, mistake: Mistake, seen: Iterable[tuple[Site, Array]]
 ) -> Site | None:
-    """``seen`` are the tensors in doubt that came before the fault was noticed, in their order."""
     results = None
     masks = [site for site in culprit.inputs if site.item.mask]
     for site, array in seen:

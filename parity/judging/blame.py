@@ -31,6 +31,12 @@ class Fault:
     """Where the culprit's code first passed on something wrong, if known."""
     is_presumed: bool = False
     """The culprit made the first tensor that is known to be wrong, and nothing more is known."""
+    by_mask: bool = False
+    """It is blamed only for passing other masks than a sound block does."""
+
+    @property
+    def first_seen(self) -> Site:
+        return self.handed_over if self.is_presumed and self.handed_over else self.site
 
 
 def find_faults(bench: Bench, trace: Trace, unloaded: Collection[Node]) -> list[Fault]:
@@ -41,7 +47,14 @@ def find_faults(bench: Bench, trace: Trace, unloaded: Collection[Node]) -> list[
     tracer = _Tracer(bench, trace, unloaded)
     previous = [-1, *(site.index for site in failures)]
     return [
-        Fault(culprit, site, site.failure, handed_over, site in tracer.presumed)
+        Fault(
+            culprit,
+            site,
+            site.failure,
+            handed_over,
+            site in tracer.presumed,
+            site in tracer.by_mask,
+        )
         for site, after in zip(failures, previous, strict=False)
         for culprit, handed_over in [tracer.blame(site, after)]
         if site.failure
@@ -54,6 +67,7 @@ class _Tracer:
         self._trace = trace
         self._unloaded = unloaded
         self.presumed: set[Site] = set()
+        self.by_mask: set[Site] = set()
         self._skippers = {
             site: left_out_step(site, site.failure.expected.value, trace)
             for site in trace.failures
@@ -89,6 +103,7 @@ class _Tracer:
             expected = failure.expected.value
             if self._called_for_another(frame) or wrong_arguments(frame, expected, self._trace):
                 return frame.parent, frame.inputs[0] if frame.inputs else None
+            self.presumed.add(site)
             return frame, None
         # Once the code between cells has been seen to be right again, all before that is settled.
         between = reversed(self._trace.sites[after + 1 : site.index])
@@ -96,6 +111,8 @@ class _Tracer:
         evidence = self._twins.consult(site, next((s.index for s in sound), after))
         if evidence.culprit:
             odd = evidence.site
+            if evidence.by_mask:
+                self.by_mask.add(site)
             if odd is None or odd.item.born != odd.index or odd.item.explained or odd.item.mask:
                 return self._behind(evidence.culprit, site, failure) or evidence.culprit, odd
             item = odd.item

@@ -162,5 +162,7 @@ def _describe(fault: Fault, found: Measurement | None) -> str:
     view = site.item.view
     if view and view.value.maker and view.value.content != fault.mismatch.expected.value.content:
         source = view.value.maker.node.path or "the model"
-        sentence += f"\nThat tensor is what {source} computes in the reference, not the one due."
+        sentence += (
+            f"\nIt is the tensor that {source} computes in the reference; another belongs here."
+        )
     return sentence

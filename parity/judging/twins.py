@@ -21,6 +21,8 @@ _Event = tuple[tuple[str, str], Frame, list[Site]]
 class TwinEvidence:
     culprit: Frame | None = None
     site: Site | None = None
+    by_mask: bool = False
+    """The two differ only in how many masks they hand over."""
     unverifiable: set[Item] = field(default_factory=set)
     """Tensors that the reference has no counterpart for in the sound block either."""
 
@@ -89,8 +91,11 @@ def _compare(frame: Frame, twin: Frame, failure: Site, after: int, evidence: Twi
         if reached > failure.index:
             return
         if place != other_place or len(sites) != len(others):
-            if reached > after:
+            is_reordered = place != other_place and failure.supplier is supplier
+            if reached > after or is_reordered:
                 evidence.culprit, evidence.site = supplier, sites[0] if sites else None
+                counts = {sum(not site.item.mask for site in side) for side in (sites, others)}
+                evidence.by_mask = place == other_place and len(counts) == 1
             if reached > after or place != other_place:
                 return
         for number, (site, other) in enumerate(zip(sites, others, strict=False)):

@@ -65,8 +65,8 @@ def judge(
             problems.append(Problem("weight", lone.sentence))
     found = find_faults(bench, trace, set(charges))
     for number, fault in enumerate(found):
-        if (origin := trace.origins.get(fault.site)) and origin.item.maker:
-            found[number] = replace(fault, culprit=origin.item.maker, handed_over=origin)
+        if origin := trace.origins.get(fault.first_seen):
+            found[number] = replace(fault, culprit=origin[0], handed_over=origin[1])
     faults = [fault for fault in found if not _tolerated(fault, bench, excused)]
     ran = {frame.node for frame in trace.frames}
     for fault in faults:

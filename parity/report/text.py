@@ -5,7 +5,16 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from parity.result import OWN_LIMIT, Bound, Finding, Generation, Measurement, Result, passing_limit
+from parity.result import (
+    DIFFERENT_BEHAVIOUR,
+    OWN_LIMIT,
+    Bound,
+    Finding,
+    Generation,
+    Measurement,
+    Result,
+    passing_limit,
+)
 from parity.wording import numbered
 
 _MOST_FINDINGS = 12
@@ -123,7 +132,7 @@ def _downstream(result: Result) -> Iterator[str]:
         if layer.accumulated and not layer.accumulated_limit.admits(layer.accumulated)
     ]
     if over:
-        limit = passing_limit(max(over))
+        limit = passing_limit(max(over)) if max(over) < DIFFERENT_BEHAVIOUR else None
         advice = f"; {limit:.1e} would have passed" if limit else ""
         yield f"  As a result, {_count(len(over), 'layer')} missed the accumulated limit{advice}."
 

@@ -139,7 +139,8 @@ class Checker:
             return self._misshapen(seen, tried[0], certain)
         distance, view = min(matches, key=lambda match: match[0])
         customary = self._customary(item.shape, matches[0][1].value)
-        if distance > next(d for d, way in matches if way == customary) / 2:  # no clear winner
+        usual = next(d for d, way in matches if way == customary)
+        if distance > min(usual / 2, 0.7):  # no clear winner
             view = customary
         if onward:  # the cell may also do the next step, such as the activation
             view = self.nearest_after(seen, tried[0].time, distance / 10) or view

@@ -204,8 +204,8 @@ class Trace:
     """Errors over the limit that are the kernels' and not the port's."""
     rates: dict[int, list[float]] = field(default_factory=dict)
     """By the id of a cell, the rates that its code gave to the dropout function."""
-    origins: dict[Site, Site] = field(default_factory=dict)
-    """For a failure, the first site that shows the mistake which reproduces it."""
+    origins: dict[Site, tuple[Frame, Site | None]] = field(default_factory=dict)
+    """Who made the mistake that reproduces a wrong tensor, and where that first shows."""
     is_unrepeatable: bool = False
     """Another pass on the same input had none of these failures."""
 

@@ -72,6 +72,9 @@ class Curve:
     result: Step
     function: Function
 
+    def steeper(self, gain: float) -> Changes:
+        return {self.result: self.function.apply(self.source.value * np.float32(gain))}
+
     def leaking(self, slope: float) -> Changes:
         return self.mistaken(_leaky(slope)).changes
 
@@ -134,6 +137,13 @@ def another_function(scene: Scene) -> Iterator[Mistake]:
         yield from map(curve.mistaken, others)
         if not math.isnan(slope := scene.fit(curve.leaking, [0.2])):
             yield curve.mistaken(_leaky(slope))
+        if curve.source.name in ("known", "input") and not math.isnan(
+            gain := scene.fit(curve.steeper, [1.0])
+        ):
+            evidence = f"It computes {curve.function.name} of {number(gain)} times its input."
+            yield Mistake(
+                "activation", evidence, f"Use {curve.function.spelling}.", curve.steeper(gain)
+            )
         twice = {curve.result: curve.function.apply(curve.result.value)}
         yield Mistake(
             "activation", f"It applies {curve.function.name} twice.", "Apply it once.", twice

@@ -21,6 +21,7 @@ from parity.diagnosis.mistakes.common import (
 )
 from parity.diagnosis.mistakes.frequencies import is_rotary
 from parity.diagnosis.scene import Mistake, Scene
+from parity.judging.measure import BLOCKED
 from parity.precision.formats import rounded
 from parity.records import Array
 from parity.steps import Step
@@ -55,6 +56,11 @@ def axis(scene: Scene) -> Iterator[Mistake]:
             )
             changes = {step: step.again(dim=other if isinstance(due, int) else [other])}
             yield Mistake("axis", evidence, f"Pass axis={theirs}.", changes)
+            for scores in scene.scores if step.name == "softmax" else ():
+                if scores.size == source.size:  # along another axis, the size of the mask matters
+                    masked = np.where(source <= BLOCKED, scores.reshape(source.shape), source)
+                    changes = {step: step.again({step.operands[0]: masked}, dim=other)}
+                    yield Mistake("axis", evidence, f"Pass axis={theirs}.", changes)
 
 
 def selection(scene: Scene) -> Iterator[Mistake]:

@@ -209,7 +209,7 @@ def rearranged(scene: Scene) -> Iterator[Mistake]:
         return
     if close(np.sort(ours, None), np.sort(theirs, None), scene.tolerance):
         has_heads = bool(scene.shared(attentions)) or scene.target.name in ("transpose", "permute")
-        cause = "head-layout" if has_heads and not scene.named("conv2d") else "axis"
+        cause = "head-layout" if has_heads and not scene.named("conv2d") else "layout"
         evidence = "It has the reference's numbers in another order."
-        fix = "Look for a reshape that should be a transposition, or for axes in the wrong order."
+        fix = "Check the order of axes and of joined parts. A reshape transposes nothing."
         yield Mistake(cause, evidence, fix, {scene.target: ours})

@@ -31,13 +31,14 @@ def patterns(blocked: Array, padding: Array) -> Iterator[Pattern]:
     window = int(behind[~shape.all((0, 1))].max(initial=0)) + 1
     has_window = bool((shape & (behind > 0)).any())
     add_padding = "Build the mask from attention_mask, and pass it to every attention."
-    if not is_causal or has_window:
+    if padding.any() and (not is_causal or has_window):
         evidence = "It lets every query see the padding, which the reference hides."
         yield Pattern(evidence, add_padding, shape)
     if is_causal:
         evidence = "It lets each query see later keys; the reference is causal."
         yield Pattern(evidence, "Add the causal mask to the padding mask.", padding)
-        yield Pattern("Its mask is causal, but hides no padding.", add_padding, shape)
+        if not has_window:
+            yield Pattern("Its mask is causal, but hides no padding.", add_padding, shape)
         for shift, what in (
             (1, "keeps each query from itself"),
             (-1, "shows each query the next key"),

@@ -13,7 +13,7 @@ from parity.diagnosis.scene import Scene
 from parity.records import Array
 from parity.steps import Changes, Step, rerun
 
-SHUT = -100.0
+SHUT = -50.0
 """Added to a score, this much leaves nothing after the softmax."""
 
 

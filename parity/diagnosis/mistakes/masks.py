@@ -80,5 +80,7 @@ def strength(scene: Scene) -> Iterator[Mistake]:
                 evidence = (
                     f"It moves the scores of {name} by {number(term)}, which does not hide them."
                 )
-                mixed = " Give nn.MultiheadAttention two float masks or two boolean ones."
-                yield Mistake("attention-mask", evidence, fix + mixed * (term == 1), added(term))
+                mixed = (
+                    "Give nn.MultiheadAttention two float masks or two boolean ones. Otherwise: "
+                )
+                yield Mistake("attention-mask", evidence, mixed * (term == 1) + fix, added(term))

@@ -15,6 +15,12 @@ from parity.records import Array
 from parity.steps import Changes, Step
 
 
+def _shifted(shift: int) -> str:
+    return (
+        f"Its positions are {abs(shift)} {'higher' if shift > 0 else 'lower'} than the reference's."
+    )
+
+
 def _is_index(step: Step) -> bool:
     return not step.is_data and step.value.dtype.kind == "i" and step.value.size > 1
 
@@ -45,7 +51,7 @@ def indices(scene: Scene) -> Iterator[Mistake]:
     for step in _position_ids(scene):
         ids = step.value
         for shift in (1, -1, 2, -2):
-            evidence = f"Its positions are the reference's {shift:+d}."
+            evidence = _shifted(shift)
             fix = f"Start counting at {ids.min()}."
             yield Mistake("position", evidence, fix, {step: ids + shift})
         plain = like(np.arange(ids.shape[-1]), step)
@@ -65,7 +71,7 @@ def indices(scene: Scene) -> Iterator[Mistake]:
             start, length = step.arguments["start"] or 0, step.shape[step.arguments["dim"]]
             for shift in (s for s in (1, -1, 2, -2) if start + s >= 0):
                 changes = {step: step.again(start=start + shift, end=start + shift + length)}
-                evidence = f"Its positions are the reference's {shift:+d}."
+                evidence = _shifted(shift)
                 yield Mistake("position", evidence, f"Start at row {start} of the table.", changes)
 
 
@@ -154,13 +160,17 @@ def _beyond_moves(scene: Scene, step: Step) -> tuple[Array | None, Array]:
 
 
 def overheard(scene: Scene) -> Iterator[Mistake]:
-    """The port's scores are off by what depends on the distance alone."""
+    """The port's scores are off by what depends on the distance alone, or alike in every sample."""
     for masking, scores in heard_scores(scene):
         gaps = np.where(masking.judged, scores - masking.unmasked, np.nan)
         slopes = np.diff(gaps, axis=3)  # what a whole row shares does not matter
         left = np.abs(slopes[..., 1:, 1:] - slopes[..., :-1, :-1])
-        if np.isfinite(left).sum() > 8 and np.nanmax(left) < 1e-2 * np.nanmax(np.abs(slopes)):
-            evidence = "It adds another bias for the distance between query and key."
+        apart = np.abs(slopes[1:] - slopes[:1])
+        if any(
+            np.isfinite(x).sum() > 8 and np.nanmax(x) < 1e-2 * np.nanmax(np.abs(slopes))
+            for x in (left, apart)
+        ):
+            evidence = "It adds another bias for the places of query and key."
             fix = "Check the slopes or buckets of the position bias, its sign, and its factor."
             changes = masking.added(np.where(masking.blocked, -1e9, scores - masking.unmasked))
             yield Mistake("position", evidence, fix, changes)
