@@ -8,10 +8,10 @@ import traceback
 from collections.abc import Sequence
 
 from parity import __version__
-from parity.commands import COULD_NOT_RUN, attention, check, config, convert, doctor, weights
+from parity.commands import COULD_NOT_RUN, attention, check, config, convert, doctor, fuzz, weights
 from parity.errors import ParityError
 
-_COMMANDS = (attention, check, config, convert, doctor, weights)
+_COMMANDS = (attention, check, config, convert, doctor, fuzz, weights)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

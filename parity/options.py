@@ -7,6 +7,8 @@ from parity.errors import UsageError
 RESULTS_FILE = "results.json"
 MODES = ("pynative", "graph")
 DTYPES = ("float32", "float16", "bfloat16")
+FUZZ_CASES = {"quick": 16, "nightly": 1000, "off": 0}
+"""How many cases each profile draws."""
 _SHORT_DTYPES = {"fp32": "float32", "fp16": "float16", "half": "float16", "bf16": "bfloat16"}
 
 OPTIONS: dict[str, dict[str, Any]] = {
@@ -72,6 +74,17 @@ ATTENTION_OPTIONS: dict[str, dict[str, Any]] = {
 
 PYTEST_OPTIONS: dict[str, dict[str, Any]] = {
     **OPTIONS,
+    "fuzz": {
+        "metavar": "PROFILE",
+        "default": "quick",
+        "help": "how much to fuzz: quick (default), nightly, or off for the pinned cases alone",
+    },
+    "fuzz-seed": {
+        "metavar": "N",
+        "type": int,
+        "default": None,
+        "help": "the seed of the fuzz cases (default: 0, and for nightly a new one)",
+    },
     **ATTENTION_OPTIONS,
     "port": {
         "metavar": "NAME",
@@ -89,6 +102,14 @@ def check_mode(mode: str | None) -> str | None:
     name = str(mode).strip().lower().removesuffix("_mode")
     if name not in MODES:
         raise UsageError(f"{mode!r} is not a mode. Use {' or '.join(map(repr, MODES))}.")
+    return name
+
+
+def check_profile(profile: str) -> str:
+    """The fuzz profile as `FUZZ_CASES` spells it."""
+    name = str(profile).strip().lower()
+    if name not in FUZZ_CASES:
+        raise UsageError(f"{profile!r} is not a fuzz profile. Use one of {', '.join(FUZZ_CASES)}.")
     return name
 
 

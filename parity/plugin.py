@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 OUTCOME = pytest.StashKey[dict[str, Any]]()
 """Where a test leaves its case's name and result, as plain data that xdist can carry."""
+FUZZED = "parity-fuzz"
+"""The user property in which a fuzz test leaves its line for the summary."""
 
 
 def add_options(parser: pytest.Parser, prefix: str = "parity-") -> None:
@@ -84,10 +86,12 @@ class _Summary:
         self._config = config
         self._outcomes: list[dict[str, Any]] = []
         self._lines: list[str] = []
+        self._fuzzed: set[str] = set()
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if outcome := getattr(report, "parity", None):
             self._outcomes.append(outcome)
+        self._fuzzed.update(str(line) for name, line in report.user_properties if name == FUZZED)
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         if not self._outcomes:
@@ -110,6 +114,10 @@ class _Summary:
             session.exitstatus = session.exitstatus or pytest.ExitCode.USAGE_ERROR
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        if self._fuzzed:
+            terminalreporter.section("parity fuzz")
+            for line in sorted(self._fuzzed):
+                terminalreporter.line(line)
         if self._lines:
             terminalreporter.section("parity")
             for line in self._lines:

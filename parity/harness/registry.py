@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib.util
 import sys
 from collections.abc import Iterable
+from contextlib import suppress
 from importlib.metadata import entry_points
 from pathlib import Path
 from types import ModuleType
@@ -58,6 +59,20 @@ def find_ports(selected: Iterable[str], configured: Iterable[str], folder: Path)
 def load_ports(spec: str, folder: Path) -> list[Port]:
     """The ports of one name, ``file.py:name`` or ``module:name``."""
     return _load(spec, folder, {})
+
+
+def spec_of(port: Port, selected: Iterable[str], configured: Iterable[str], folder: Path) -> str:
+    """What names the port on a command line in the working directory."""
+    given = [*((spec, Path.cwd()) for spec in selected), *((spec, folder) for spec in configured)]
+    for spec, start in given:
+        if ":" not in spec and not spec.endswith(".py"):
+            continue
+        source = spec if spec.endswith(".py") else _split(spec)[0]
+        with suppress(UsageError):  # a checkpoint's folder may have a colon too
+            for name in (n for n, held in vars(_import(source, start)).items() if held is port):
+                is_moved = source.endswith(".py") and start != Path.cwd()
+                return f"{start / source if is_moved else source}:{name}"
+    return port.name
 
 
 def _load(spec: str, folder: Path, named: dict[str, Port]) -> list[Port]:

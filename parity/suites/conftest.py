@@ -8,8 +8,10 @@ import pytest
 
 from parity.attention import summary
 from parity.errors import ParityError
+from parity.fuzzing.pins import folder_of, pins_in
 from parity.harness.cases import Case, Settings
 from parity.harness.selection import select_cases
+from parity.options import check_profile
 from parity.plugin import OUTCOME, settings_of
 from parity.report.storage import to_plain
 from parity.result import Result
@@ -46,15 +48,31 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     metafunc.parametrize("case", marked)
 
 
-def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
-    """A port that is known to decode nothing gets no generation test."""
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    """A port that is known to decode nothing gets no generation test, and some no fuzz test."""
 
     def applies(item: Any) -> bool:
         case = getattr(item, "callspec", None) and item.callspec.params.get("case")
+        if item.path.name == "test_fuzz.py" and isinstance(case, Case):
+            return _is_fuzzed(case, config)
         is_generation = item.path.name == "test_generation.py"
         return not (is_generation and isinstance(case, Case)) or case.may_decode
 
     items[:] = filter(applies, items)
+
+
+def _is_fuzzed(case: Case, config: pytest.Config) -> bool:
+    """Only a declaration, as it is built, in PyNative: a graph is compiled again for each shape."""
+    settings = settings_of(config)
+    if case.pretrained or case.title or case.port.fuzz is False:
+        return False
+    if settings.mode == "graph" or settings.dtype not in (None, "float32"):
+        return False
+    try:
+        is_on = check_profile(config.option.parity_fuzz) != "off"
+        return is_on or bool(pins_in(folder_of(case.port, config.rootpath), case.port.name))
+    except ParityError as error:
+        raise pytest.UsageError(str(error)) from None
 
 
 @pytest.fixture

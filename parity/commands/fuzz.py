@@ -1,0 +1,100 @@
+"""``parity fuzz``: compare ports on many configs and inputs."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from parity.commands import AGREES, COULD_NOT_RUN, DIVERGES, stopwatch
+from parity.errors import ParityError, UsageError
+from parity.options import FUZZ_CASES, OPTIONS
+
+if TYPE_CHECKING:
+    from parity.harness.cases import Settings
+    from parity.harness.port import Port
+
+
+def add_parser(subparsers: Any) -> argparse.ArgumentParser:
+    parser: argparse.ArgumentParser = subparsers.add_parser(
+        "fuzz",
+        help="compare ports on many configs and inputs, and shrink what fails",
+        description="Compare ports on many configs and inputs, and shrink a case that fails.",
+        epilog="Exit code: 0 if every case agrees, 1 if one does not, 2 if a port could not run or "
+        "most of its cases were discarded.",
+    )
+    add = parser.add_argument
+    add("ports", nargs="+", metavar="PORT", help="a name such as bert, file.py:name or module:name")
+    counts = ", ".join(f"{name} draws {count}" for name, count in FUZZ_CASES.items() if count)
+    add("--profile", default="quick", help=f"{counts}; off runs the pinned cases (default: quick)")
+    add("--cases", type=int, metavar="N", help="how many cases to draw")
+    add("--seed", type=int, metavar="N", help="default: 0, and for nightly a new one")
+    add("--replay", metavar="CASE", help="run one case: JSON as a failure prints it, or its file")
+    add("--pin", action="store_true", help="save each counterexample, or the replayed case")
+    add("--pins", metavar="FOLDER", help="the pinned cases (default: fixtures/counterexamples)")
+    add("--list", action="store_true", help="show what would be drawn, and run nothing")
+    for name in ("device", "reference-device", "limits"):
+        add(f"--{name}", **OPTIONS[name])
+    return parser
+
+
+def run(arguments: argparse.Namespace) -> int:
+    progress = stopwatch()
+    from parity.harness.cases import Settings
+    from parity.harness.registry import find_ports, spec_of
+    from parity.options import check_profile
+
+    check_profile(arguments.profile)
+    settings = Settings.parse(arguments.device, arguments.reference_device, arguments.limits)
+    settings.require_devices()
+    settings.use_devices()
+    ports = find_ports(arguments.ports, (), Path.cwd())
+    if arguments.replay is not None and len(ports) > 1:
+        raise UsageError(f"--replay runs one port, and {len(ports)} are named. Give file.py:name.")
+    codes = []
+    for port in ports:
+        try:
+            spec = spec_of(port, arguments.ports, (), Path.cwd())
+            codes.append(_run_one(port, spec, arguments, settings, partial(progress, port.name)))
+        except ParityError as error:
+            codes.append(COULD_NOT_RUN)
+            print(f"parity: {error}", file=sys.stderr)
+    return max(codes)
+
+
+def _run_one(
+    port: Port, spec: str, arguments: argparse.Namespace, settings: Settings, progress: Any
+) -> int:
+    from parity.fuzzing import pins, running
+    from parity.fuzzing.records import listing
+    from parity.fuzzing.subject import Subject
+
+    if port.fuzz is False:
+        raise UsageError(f"Port {port.name!r} declares fuzz=False. Remove that to fuzz it.")
+    if arguments.list:
+        print(port.name, *listing(Subject(port).space), sep="\n  ")
+        return AGREES
+    folder = Path(arguments.pins) if arguments.pins else pins.folder_of(port, Path.cwd())
+    if arguments.replay is not None:
+        case = pins.replayed(arguments.replay, port.name)
+        result = running.replay(port, case, spec, settings)
+        worth = [] if result.problems else [(case.values, "")]
+    else:
+        result = running.fuzz(
+            port,
+            arguments.profile,
+            cases=arguments.cases,
+            seed=arguments.seed,
+            pins=folder,
+            spec=spec,
+            settings=settings,
+            progress=progress,
+        )
+        worth = [(found.values, f"It failed {found.when}.") for found in result.counterexamples]
+    print(result, flush=True)
+    for values, note in worth if arguments.pin else ():
+        if all(values != pin.values for pin in pins.pins_in(folder, port.name)):
+            print(f"Pinned: {pins.write_pin(folder, port.name, values, note)}")
+    return DIVERGES if result.counterexamples else AGREES if result.passed else COULD_NOT_RUN
