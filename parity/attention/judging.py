@@ -29,10 +29,14 @@ def judge(
     """Both hold the output, then any gradients. ``exact`` is in BNSD."""
     errors, faults, limit = [], [], LIMITS[case.dtype]
     real = [case.real_queries()] * 2 + [case.real_keys()] * 2
-    for name, array, truth, judged in zip(_TENSORS, found, exact, real, strict=False):
+    # The gradients of a query or key that meets few others cancel, to nothing if it meets one, and
+    # their rounding does not. On inputs of size 1, their terms are as large as the same position's
+    # output and values' gradient.
+    terms = [exact[0]] * 2 + [exact[-1]] * 2
+    for name, array, truth, size, judged in zip(_TENSORS, found, exact, terms, real, strict=False):
         if array.shape != (shape := laid_out(truth, layout).shape):
             return Judgement(fault=f"the {name} has shape {array.shape}, not {shape}")
-        rows = _row_errors(by_head(array, layout, case.head_size), truth, judged[:, None])
+        rows = _row_errors(by_head(array, layout, case.head_size), truth, size, judged[:, None])
         errors.append(worst := float(rows.max()))
         if worst > limit:
             sample, head, position = np.unravel_index(rows.argmax(), rows.shape)
@@ -48,16 +52,12 @@ def judge(
     return Judgement(value, gradient, faults[0] if faults else "")
 
 
-def _row_errors(array: Array, truth: Array, judged: Array) -> Array:
-    """Each row's L2 error, relative to its own size or, if that is more, to a typical row's.
-
-    Some rows cancel to nothing, as the gradient of a query that sees one key does.
-    """
+def _row_errors(array: Array, truth: Array, uncancelled: Array, judged: Array) -> Array:
+    """Each row's L2 error, relative to the largest of three sizes: its own, a typical row's, and
+    that of its terms."""
     judged = np.broadcast_to(judged, truth.shape[:-1])
-    sizes = np.linalg.norm(truth, axis=-1)
-    typical = float(np.sqrt(np.mean(sizes[judged] ** 2)))
-    if typical < 1e-9:  # so does the whole tensor, and the inputs' size is all there is to go by
-        typical = truth.shape[-1] ** 0.5
-    with np.errstate(invalid="ignore", over="ignore"):
-        errors = np.linalg.norm(array - truth, axis=-1) / np.maximum(sizes, typical)
+    own, terms = (np.linalg.norm(each, axis=-1) for each in (truth, uncancelled))
+    sizes = np.maximum(np.maximum(own, terms), np.sqrt(np.mean(own[judged] ** 2)))
+    with np.errstate(invalid="ignore", over="ignore", divide="ignore"):
+        errors = np.linalg.norm(array - truth, axis=-1) / sizes
     return np.where(judged, np.where(np.isfinite(errors), errors, np.inf), 0)

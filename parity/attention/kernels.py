@@ -36,7 +36,7 @@ class AttentionKernel:
     """Why it cannot take a case, or None."""
     layout: str = "BNSD"
     """Batch, Number of heads, Sequence and head Dimension; H is N times D."""
-    score_copies: float = 4
+    score_copies: float = 8
     """How many whole score matrices a forward pass may hold. 0 if its memory is linear."""
 
     def __post_init__(self) -> None:

@@ -19,6 +19,8 @@ T = TypeVar("T")
 _SELF = Path("/proc/self")
 _GROUPS = Path("/sys/fs/cgroup")
 _FORGET_TOUCHED, _FORGET_PEAK = "2", "5"
+_BLOCK = 1024
+"""The rows of scores that a kernel of linear memory is taken to hold."""
 
 
 def needed(kernel: AttentionKernel, case: AttentionCase, on_host: bool) -> int:
@@ -28,7 +30,8 @@ def needed(kernel: AttentionKernel, case: AttentionCase, on_host: bool) -> int:
     copies_and_reference = 80 * passes * rows * case.head_size
     pairs = case.batch * case.queries * case.length
     masks = 12 * pairs * bool(kernel.score_copies or case.padding or case.window)
-    scores = 4 * pairs * case.heads * kernel.score_copies * passes * on_host
+    held = pairs * kernel.score_copies or 2 * min(pairs, case.batch * _BLOCK * case.length)
+    scores = 4 * held * case.heads * passes * on_host
     return int(copies_and_reference + masks + scores)
 
 

@@ -1,4 +1,4 @@
-"""The part of the pytest plugin that gathers the attention suite's rows. It imports little."""
+"""The part of the pytest plugin that serves the attention suite. It imports little."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 ROW = pytest.StashKey[tuple[int, dict[str, Any]]]()
 """Where a test leaves its place in the plan and its row, as plain data that xdist can carry."""
 
+_SUITE = "parity.suites.test_attention"
 _UNTIMED = (
     "Nothing was timed: pytest-benchmark is off, as it always is under xdist. The kernels were "
     "only checked. For times, run without -n and --benchmark-disable."
@@ -51,6 +52,12 @@ class AttentionSummary:
                 selection_of(self._config)
             except ParityError as error:
                 raise pytest.UsageError(str(error)) from None
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_pycollect_makeitem(self, name: str, obj: object) -> list[Any] | None:
+        """The suite has a test that checks, and one that checks and times. A run takes one."""
+        unused = "test_check" if self._config.option.parity_attention == "sweep" else "test_speed"
+        return [] if name == unused and getattr(obj, "__module__", "") == _SUITE else None
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, Any, Any]:

@@ -1,8 +1,8 @@
 """Attention on one block of queries at a time, so that memory is linear in length.
 
 A block meets only the keys that it may see, and the backward pass computes its probabilities again.
-On the CPU an operator that broadcasts or slices is ten times slower than one on equal shapes or a
-concatenation, so the scores meet neither.
+On the CPU, broadcasting is ten times slower than an operator on equal shapes, and slicing ten times
+slower than gathering, so neither is used.
 """
 
 from __future__ import annotations
@@ -20,7 +20,8 @@ from parity.frameworks.mindspore_side import dtype_named
 from parity.precision.formats import FLOAT16_MASK
 from parity.records import Array
 
-TILE = 128
+_TILE, _UNMASKED_TILE = 128, 1024
+"""Small blocks skip more hidden keys. With none to skip, they only make the products slower."""
 
 _times = ops.BatchMatMul()
 _times_transposed = ops.BatchMatMul(transpose_b=True)
@@ -35,6 +36,7 @@ def bias_of(allowed: Array, dtype: str) -> Any:
 
 @dataclass(frozen=True)
 class _Block:
+    queries: slice
     keys: slice
     """Whole tiles."""
     biases: list[Any]
@@ -59,7 +61,7 @@ def _plan(case: AttentionCase, tile: int) -> Iterator[_Block]:
         seen = seen[..., keys]
         step = tile if case.queries > tile else case.length
         parts = [] if seen.all() else np.split(seen, range(step, seen.shape[-1], step), -1)
-        yield _Block(keys, [bias(part, rows) for part in parts])
+        yield _Block(slice(start, start + rows), keys, [bias(part, rows) for part in parts])
 
 
 def _joined(tensors: Any, axis: int) -> Any:
@@ -67,31 +69,24 @@ def _joined(tensors: Any, axis: int) -> Any:
 
 
 class BlockedAttention(nn.Cell):
-    def __init__(self, case: AttentionCase, tile: int = TILE) -> None:
+    def __init__(self, case: AttentionCase, tile: int | None = None) -> None:
         super().__init__()
-        self._case, self._tile, self._blocks = case, tile, tuple(_plan(case, tile))
+        tile = tile or (_TILE if case.masked else _UNMASKED_TILE)
+        self._case, self._blocks = case, tuple(_plan(case, tile))
+        self._positions = ms.Tensor(np.arange(case.length, dtype=np.int32))
 
-    def _rows(self, tensor: Any) -> list[Any]:
-        """Each block, with the heads of one group as more rows."""
-        blocks = ops.split(tensor, self._tile, 2) if len(self._blocks) > 1 else [tensor]
-        batch, size = tensor.shape[0], tensor.shape[-1]
-        return [block.reshape(batch, self._case.key_heads, -1, size) for block in blocks]
+    def _rows(self, tensor: Any, block: _Block) -> Any:
+        """With the heads of one group as more rows."""
+        rows = self._part(tensor, block.queries)
+        return rows.reshape(self._case.batch, self._case.key_heads, -1, tensor.shape[-1])
+
+    def _part(self, tensor: Any, span: slice) -> Any:
+        is_whole = span.stop - span.start == tensor.shape[2]
+        return tensor if is_whole else ops.gather(tensor, self._positions[span], 2)
 
     def _whole(self, blocks: list[Any]) -> Any:
         case = self._case
         return _joined([b.reshape(case.batch, case.heads, -1, case.head_size) for b in blocks], 2)
-
-    def _spans(self, tensor: Any) -> Iterator[Any]:
-        """Each block's keys or values."""
-        tiles: list[Any] = []
-        for keys in (block.keys for block in self._blocks):
-            if keys == slice(0, self._case.length):
-                yield tensor
-            elif len(self._blocks) == 1:
-                yield tensor[:, :, keys]
-            else:
-                tiles = tiles or [part.contiguous() for part in ops.split(tensor, self._tile, 2)]
-                yield _joined(tiles[keys.start // self._tile : -(-keys.stop // self._tile)], 2)
 
     @staticmethod
     def _probabilities(block: _Block, query: Any, key: Any) -> Any:
@@ -109,9 +104,13 @@ class BlockedAttention(nn.Cell):
         return whole if total is None else total + whole
 
     def construct(self, query: Any, key: Any, value: Any) -> Any:
-        parts = self._rows(query * self._case.scale), self._spans(key), self._spans(value)
-        blocks = zip(self._blocks, *parts, strict=True)
-        return self._whole([_times(self._probabilities(b, q, k), v) for b, q, k, v in blocks])
+        scaled, outputs = query * self._case.scale, []
+        for block in self._blocks:
+            keys, values = self._part(key, block.keys), self._part(value, block.keys)
+            probabilities = self._probabilities(block, self._rows(scaled, block), keys)
+            outputs.append(_times(probabilities, values))
+            del probabilities
+        return self._whole(outputs)
 
     def bprop(self, query: Any, key: Any, value: Any, output: Any, upstream: Any) -> Any:
         # Softmax's gradient takes each row's mean from it. As one more column of the upstream
@@ -119,10 +118,11 @@ class BlockedAttention(nn.Cell):
         means = (upstream.astype(ms.float32) * output.astype(ms.float32)).sum(-1, keepdims=True)
         with_means = ops.cat([upstream, means.astype(upstream.dtype)], 3)
         with_ones = ops.cat([value, -ops.ones((*value.shape[:3], 1), value.dtype)], 3)
-        rows = map(self._rows, (query * self._case.scale, upstream, with_means))
-        spans = map(self._spans, (key, with_ones))
+        scaled = query * self._case.scale
         for_queries, for_keys, for_values = [], None, None
-        for block, q, up, extended, k, v in zip(self._blocks, *rows, *spans, strict=True):
+        for block in self._blocks:
+            q, up, extended = (self._rows(each, block) for each in (scaled, upstream, with_means))
+            k, v = self._part(key, block.keys), self._part(with_ones, block.keys)
             probabilities = self._probabilities(block, q, k)
             for_values = self._added(for_values, _transposed_times(probabilities, up), block.keys)
             for_scores = probabilities * _times_transposed(extended, v)

@@ -23,10 +23,10 @@ def _attention(query: Any, key: Any, value: Any, bias: Any, scale: float) -> Any
     batch, heads, queries, size = query.shape
     # The heads of one group become more rows, so that no key is repeated.
     grouped = (query * scale).reshape(batch, key.shape[1], -1, size)
-    scores = ops.matmul(grouped, key.swapaxes(-1, -2))
+    scores = ops.bmm(grouped, key.swapaxes(-1, -2))  # matmul's gradient fails on one key
     if bias is not None:
         scores = (scores.reshape(batch, heads, queries, -1) + bias).reshape(scores.shape)
-    return ops.matmul(ops.softmax(scores, -1), value).reshape(query.shape)
+    return ops.bmm(ops.softmax(scores, -1), value).reshape(query.shape)
 
 
 def _plain(case: AttentionCase, compiled: bool = False) -> Attend:
@@ -63,7 +63,6 @@ KERNELS = (
         supports=_SUPPORTS,
         refuses=lambda case: "it has no grouped keys" if case.key_heads != case.heads else None,
         layout="SBH",
-        score_copies=6,
     ),
     AttentionKernel("mindspore-blocked", BlockedAttention, supports=_SUPPORTS, score_copies=0),
 )

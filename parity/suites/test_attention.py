@@ -23,8 +23,6 @@ def pytest_generate_tests(metafunc):
         trials = selection.trials(kernels, bench.devices)
     except ParityError as error:
         raise pytest.Collector.CollectError(str(error)) from None
-    if selection.sweep:
-        metafunc.fixturenames.append("benchmark")
 
     def name(kernel, case):
         is_absent = kernel.lacks(bench.devices[kernel.framework], case.dtype)
@@ -35,18 +33,25 @@ def pytest_generate_tests(metafunc):
     metafunc.parametrize("place", range(len(trials)), ids=[name(*trial) for trial in trials])
 
 
-def test_attention(place, request):
+def test_check(place, request):
+    _require_right(place, request)
+
+
+def test_speed(place, request, benchmark):
+    _, case = request.config.stash[_PLAN][1][place]
+    benchmark.group = f"{case.name} in {case.dtype}"
+
+    def timer(call):
+        benchmark(call)
+        return benchmark.stats.stats.data if benchmark.stats else []
+
+    row = _require_right(place, request, timer)
+    benchmark.extra_info.update(row.to_plain(), tflops=row.tflops)
+
+
+def _require_right(place, request, timer=None):
     bench, trials = request.config.stash[_PLAN]
     kernel, case = trials[place]
-    timer = None
-    if request.config.option.parity_attention == "sweep":
-        benchmark = request.getfixturevalue("benchmark")
-        benchmark.group = f"{case.name} in {case.dtype}"
-
-        def timer(call):
-            benchmark(call)
-            return benchmark.stats.stats.data if benchmark.stats else []
-
     row = bench.measure(kernel, case, timer)
     request.node.stash[ROW] = place, row.to_plain()
     if row.status == WRONG:
@@ -54,5 +59,4 @@ def test_attention(place, request):
         pytest.fail(message, pytrace=False)
     if row.status != RIGHT:
         pytest.skip(f"{kernel.name}: {row.reason}.")
-    if timer:
-        benchmark.extra_info.update(row.to_plain(), tflops=row.tflops)
+    return row
