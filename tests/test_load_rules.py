@@ -8,6 +8,8 @@ from mindspore import nn
 from torch import nn as tnn
 
 import parity
+from parity.harness.cases import Case
+from parity_models import translation
 from tests.zoo import decoder, fused, plain
 from tests.zoo.fused import Layout
 from tests.zoo.loading import bare, drawn, same, values
@@ -105,3 +107,16 @@ def test_wrong_rules(rules, words):
     reference, port, _ = with_spares("", "")
     with pytest.raises(parity.ParityError, match=words):
         parity.load_weights(reference, port, rules=rules)
+
+
+def test_a_port_may_ask_for_a_later_weight_s_dtype_first():
+    reference, port, inputs = Case(translation.PORT).build_unloaded()
+
+    class Asking(type(port)):
+        def construct(self, *args, **kwargs):
+            self.kind = self.head.weight.dtype
+            return super().construct(*args, **kwargs)
+
+    port.__class__ = Asking
+    parity.load_weights(reference, port, inputs)
+    assert np.array_equal(port.head.weight.asnumpy(), reference.generator.weight.detach().numpy())

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import dis
+import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache
+from types import CodeType, FrameType
 from typing import Any
 
 import mindspore as ms
@@ -36,6 +40,20 @@ def operators(listener: Callable[[Any], None]) -> AbstractContextManager[Any]:
     return Listening()
 
 
+def _asks_only_form() -> bool:
+    """Whether the code that reads a weight goes straight on to its dtype or shape."""
+    frame: FrameType | None = sys._getframe(2)
+    while frame and frame.f_code.co_name == "__getattr__":
+        frame = frame.f_back
+    return frame is not None and _next_attribute(frame.f_code, frame.f_lasti) in ("dtype", "shape")
+
+
+@cache
+def _next_attribute(code: CodeType, offset: int) -> str | None:
+    step = next((step for step in dis.get_instructions(code) if step.offset > offset), None)
+    return step.argval if step and step.opname == "LOAD_ATTR" else None
+
+
 @contextmanager
 def stand_ins(port: MindSporeAdapter, supply: Callable[[Entry], Array]) -> Iterator[None]:
     """Call ``supply`` as each weight is first read. Afterwards every attribute is as before."""
@@ -56,7 +74,11 @@ def stand_ins(port: MindSporeAdapter, supply: Callable[[Entry], Array]) -> Itera
 
     class Table(OrderedDict[str, Any]):
         def __getitem__(self, name: str) -> Any:
-            return stand_in(super().__getitem__(name))
+            tensor = super().__getitem__(name)
+            is_glance = id(tensor) in entries and id(tensor) not in made and _asks_only_form()
+            if is_glance and running_dtype(port, dtype := port.dtype_of(tensor)) == dtype:
+                return tensor
+            return stand_in(tensor)
 
     class Row(tuple[Any, ...]):
         def __getitem__(self, index: Any) -> Any:
