@@ -1,5 +1,6 @@
 """Attention kernels are judged before they are timed, and the figures are what was measured."""
 
+import argparse
 import json
 import re
 import subprocess
@@ -17,15 +18,18 @@ import parity
 from parity import AttentionCase, AttentionKernel
 from parity.attention import memory, registry
 from parity.attention.cases import PATTERNS, PHASES
+from parity.attention.judging import judge
 from parity.attention.kernels import LAYOUTS
 from parity.attention.measuring import Bench
 from parity.attention.report import Report
 from parity.attention.samples import by_head, draw, laid_out
 from parity.attention.selection import Selection
+from parity.attention.summary import is_wanted
 from parity.cli import main
 from parity.frameworks import attention_torch
 from parity.frameworks.attention_blocked import BlockedAttention
 from parity.frameworks.devices import Device
+from parity.options import ATTENTION_OPTIONS
 
 KERNELS = {kernel.name: kernel for kernel in registry.find_kernels()}
 ON_CPU = {"mindspore": "cpu", "torch": "cpu"}
@@ -100,7 +104,7 @@ def test_the_reference_is_torch_s_attention_in_float64():
     mask = torch.tensor(case.allowed())
     output = torch.nn.functional.scaled_dot_product_attention(*inputs, mask, enable_gqa=True)
     expected = [output, *torch.autograd.grad(output, inputs, upstream)]
-    for found, truth in zip(attention_torch.exact(case, arrays), expected, strict=True):
+    for found, truth in zip(attention_torch.reference(case, arrays), expected, strict=True):
         np.testing.assert_allclose(found, truth.detach(), atol=1e-12)
 
 
@@ -164,6 +168,14 @@ def test_one_key_too_many_shows_even_in_bfloat16(bench, pattern, phase, length):
     wider = masked_by(lambda case: case.allowed() | np.roll(case.allowed(), -1, -1))
     assert bench.measure(masked_by(AttentionCase.allowed), case).status == "right"
     assert bench.measure(wider, case).status == "wrong"
+
+
+@pytest.mark.parametrize("own, found, right", [(1, 10, False), (4, 10, True), (40, 30, False)])
+def test_a_near_miss_in_half_precision_is_held_to_torch_s_own_error(own, found, right):
+    case, unit = small(dtype="float16"), 2.0**-11
+    (exact,) = attention_torch.reference(case, draw(case))
+    off, torch_s = ([exact * (1 + roundings * unit)] for roundings in (found, own))
+    assert (judge(off, [exact], case, "BNSD", lambda: torch_s).fault == "") is right
 
 
 def test_hidden_positions_are_not_judged(bench):
@@ -242,6 +254,23 @@ def test_a_check_takes_each_kernel_in_one_dtype_and_lists_an_absent_one_once():
     fused = [(kernel, case) for kernel, case in on_card if kernel.name.startswith("ascend")]
     assert len(fused) == 22 and not any(kernel.declines(case) for kernel, case in fused)
     assert {case.dtype for _, case in fused} == {"float16"}
+
+
+@pytest.mark.parametrize(
+    "options, ports, wanted",
+    [
+        ([], False, True),
+        ([], True, False),
+        (["--parity-attention=off"], False, False),
+        (["--parity-attention=sweep"], True, True),
+        (["--parity-attention-kernel=mine.py"], True, True),
+    ],
+)
+def test_selecting_ports_leaves_the_suite_out_unless_it_is_asked_for(options, ports, wanted):
+    parser = argparse.ArgumentParser()
+    for name, settings in ATTENTION_OPTIONS.items():
+        parser.add_argument(f"--parity-{name}", **settings)
+    assert is_wanted(argparse.Namespace(option=parser.parse_args(options)), ports) is wanted
 
 
 def test_a_sweep_has_every_case_and_keeps_the_baseline():

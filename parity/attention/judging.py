@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,6 +13,7 @@ from parity.precision.formats import UNITS
 from parity.records import Array
 
 LIMITS = {"float32": 1e-5, **{dtype: 8 * unit for dtype, unit in UNITS.items()}}
+_TIMES_TORCH = 3
 _TENSORS = ("output", "queries' gradient", "keys' gradient", "values' gradient")
 
 
@@ -20,36 +21,53 @@ _TENSORS = ("output", "queries' gradient", "keys' gradient", "values' gradient")
 class Judgement:
     error: float | None = None
     gradient_error: float | None = None
+    limit: float | None = None
     fault: str = ""
 
 
 def judge(
-    found: Sequence[Array], exact: Sequence[Array], case: AttentionCase, layout: str
+    found: Sequence[Array],
+    exact: Sequence[Array],
+    case: AttentionCase,
+    layout: str,
+    torch_s: Callable[[], Sequence[Array]],
 ) -> Judgement:
-    """Both hold the output, then any gradients. ``exact`` is in BNSD."""
-    errors, faults, limit = [], [], LIMITS[case.dtype]
-    real = [case.real_queries()] * 2 + [case.real_keys()] * 2
+    """Each holds the output, then any gradients; only ``found`` is in the kernel's layout.
+
+    ``torch_s`` gives plain torch's in the case's dtype. That is slow, so only a near miss asks.
+    """
+    for name, array, truth in zip(_TENSORS, found, exact, strict=False):
+        if array.shape != (shape := laid_out(truth, layout).shape):
+            return Judgement(fault=f"the {name} has shape {array.shape}, not {shape}")
+    errors = _errors([by_head(array, layout, case.head_size) for array in found], exact, case)
+    worsts, limit = [float(rows.max()) for rows in errors], LIMITS[case.dtype]
+    if case.dtype in UNITS and limit < max(worsts) <= _TIMES_TORCH * limit:
+        own = max(float(rows.max()) for rows in _errors(torch_s(), exact, case))
+        limit = max(limit, _TIMES_TORCH * min(limit, own))
+    wrong = (pair for pair in zip(_TENSORS, errors, strict=False) if pair[1].max() > limit)
+    fault = next((_describe(name, rows, limit) for name, rows in wrong), "")
+    both = worsts[0], max(worsts[1:], default=np.inf)
+    value, gradient = (error if error < np.inf else None for error in both)
+    return Judgement(value, gradient, limit, fault)
+
+
+def _describe(name: str, rows: Array, limit: float) -> str:
+    sample, head, position = np.unravel_index(rows.argmax(), rows.shape)
+    worst = rows.max()
+    how = f"is off by {worst:.1e} (limit {limit:.1e})" if worst < np.inf else "is not finite"
+    return (
+        f"the {name} {how} in sample {sample}, head {head}, position {position}; "
+        f"{(rows > limit).sum()} of {rows.size} rows are wrong"
+    )
+
+
+def _errors(found: Sequence[Array], exact: Sequence[Array], case: AttentionCase) -> list[Array]:
+    real = [case.real_queries()[:, None]] * 2 + [case.real_keys()[:, None]] * 2
     # The gradients of a query or key that meets few others cancel, to nothing if it meets one, and
     # their rounding does not. On inputs of size 1, their terms are as large as the same position's
     # output and values' gradient.
     terms = [exact[0]] * 2 + [exact[-1]] * 2
-    for name, array, truth, size, judged in zip(_TENSORS, found, exact, terms, real, strict=False):
-        if array.shape != (shape := laid_out(truth, layout).shape):
-            return Judgement(fault=f"the {name} has shape {array.shape}, not {shape}")
-        rows = _row_errors(by_head(array, layout, case.head_size), truth, size, judged[:, None])
-        errors.append(worst := float(rows.max()))
-        if worst > limit:
-            sample, head, position = np.unravel_index(rows.argmax(), rows.shape)
-            how = (
-                f"is off by {worst:.1e} (limit {limit:.1e})" if worst < np.inf else "is not finite"
-            )
-            faults.append(
-                f"the {name} {how} in sample {sample}, head {head}, position {position}; "
-                f"{(rows > limit).sum()} of {judged.sum() * rows.shape[1]} rows are wrong"
-            )
-    worsts = errors[0], max(errors[1:], default=np.inf)
-    value, gradient = (error if error < np.inf else None for error in worsts)
-    return Judgement(value, gradient, faults[0] if faults else "")
+    return list(map(_row_errors, found, exact, terms, real))
 
 
 def _row_errors(array: Array, truth: Array, uncancelled: Array, judged: Array) -> Array:

@@ -7,12 +7,13 @@ import platform
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cache, partial
 
 import numpy as np
 
 from parity.attention import memory
 from parity.attention.cases import AttentionCase
-from parity.attention.judging import judge
+from parity.attention.judging import Judgement, judge
 from parity.attention.kernels import AttentionKernel
 from parity.attention.records import ABSENT, RIGHT, TOO_LARGE, UNSUPPORTED, WRONG, Platform, Row
 from parity.attention.samples import draw, laid_out
@@ -65,7 +66,9 @@ class Bench:
             with side.isolated(timed=timer is not None):
                 inputs = [laid_out(array, kernel.layout) for array in arrays]
                 call = side.prepare(kernel, case, inputs)
-                return _run(row, side, call, exact, kernel.layout, timer)
+                own = cache(partial(attention_torch.reference, case, arrays, case.dtype))
+                judging = partial(judge, exact=exact, case=case, layout=kernel.layout, torch_s=own)
+                return _run(row, side, call, judging, timer)
         except Exception as error:
             if running.is_out_of_memory(error):
                 return replace(row, status=TOO_LARGE, reason="the device ran out of memory")
@@ -79,7 +82,7 @@ class Bench:
         if case not in self._latest:
             self._latest.clear()
             arrays = draw(case)
-            self._latest[case] = arrays, attention_torch.exact(case, arrays)
+            self._latest[case] = arrays, attention_torch.reference(case, arrays)
         return self._latest[case]
 
 
@@ -94,16 +97,17 @@ def _run(
     row: Row,
     side: running.Side,
     call: Callable[[], running.Tensors],
-    exact: list[Array],
-    layout: str,
+    judging: Callable[[list[Array]], Judgement],
     timer: Timer | None,
 ) -> Row:
     def judged(tensors: running.Tensors, when: str = "") -> Row:
         if fault := side.misfit(tensors[0], row.case.dtype):
             return replace(row, status=WRONG, reason=when + fault)
-        found = judge([side.to_numpy(tensor) for tensor in tensors], exact, row.case, layout)
+        found = judging([side.to_numpy(tensor) for tensor in tensors])
         verdict = replace(row, status=WRONG, reason=when + found.fault) if found.fault else row
-        return replace(verdict, error=found.error, gradient_error=found.gradient_error)
+        return replace(
+            verdict, error=found.error, gradient_error=found.gradient_error, limit=found.limit
+        )
 
     started = time.perf_counter()
     tensors = call()

@@ -38,6 +38,7 @@ class Row:
     reason: str = ""
     error: float | None = None
     gradient_error: float | None = None
+    limit: float | None = None
     first_call: float | None = None
     """Seconds, with any compilation."""
     median: float | None = None

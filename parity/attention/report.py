@@ -43,8 +43,10 @@ class Report:
             lines.append(
                 f"{dtype}: MindSpore {on.mindspore} on {on.device}, torch {on.torch} on "
                 f"{on.reference_device}; error limit {LIMITS[dtype]:.1e}"
+                + ", or 3 times torch's error"
+                * (dtype != "float32")
             )
-            if self.timed and on.device != on.reference_device:
+            if self.timed and on.device.split(":")[0] != on.reference_device.split(":")[0]:
                 lines.append(
                     f"The ratios compare two devices. For one, set the reference device to "
                     f"{on.device}."
@@ -75,7 +77,7 @@ class Report:
 
     def to_plain(self) -> dict[str, Any]:
         runs = [
-            {**asdict(on), "dtype": dtype, "limit": LIMITS[dtype], "results": self._plain(rows)}
+            {**asdict(on), "dtype": dtype, "results": self._plain(rows)}
             for (on, dtype), rows in self._runs.items()
         ]
         return {

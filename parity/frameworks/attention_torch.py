@@ -21,11 +21,12 @@ _ROWS = 256
 _HALVES = ("float16", "bfloat16")
 
 
-def exact(case: AttentionCase, arrays: Sequence[Array]) -> list[Array]:
+def reference(case: AttentionCase, arrays: Sequence[Array], dtype: str = "float64") -> list[Array]:
     """The output and any gradients, on the CPU, a few rows of one head at a time."""
-    query, key, value, *upstream = (torch.tensor(array, dtype=torch.float64) for array in arrays)
-    output = torch.empty_like(query)
-    gradients = [torch.zeros_like(tensor) for tensor in (query, key, value) if upstream]
+    kind = getattr(torch, dtype)
+    query, key, value, *upstream = (torch.tensor(array, dtype=kind) for array in arrays)
+    output = torch.empty_like(query).double()
+    gradients = [torch.zeros_like(tensor).double() for tensor in (query, key, value) if upstream]
     with torch_side.one_thread(), torch.set_grad_enabled(case.backward):
         for start in range(0, case.queries, _ROWS):
             rows = slice(start, start + _ROWS)
@@ -34,7 +35,7 @@ def exact(case: AttentionCase, arrays: Sequence[Array]) -> list[Array]:
                 seen = allowed[sample % len(allowed), 0]
                 first, last = np.flatnonzero(seen.any(0))[[0, -1]].tolist()
                 span = slice(first, last + 1)
-                bias = torch.tensor(np.where(seen[:, span], 0, -np.inf))
+                bias = torch.tensor(np.where(seen[:, span], 0, -np.inf), dtype=kind)
                 for head in range(case.heads):
                     own = sample, head, rows
                     shared = sample, head * case.key_heads // case.heads, span
