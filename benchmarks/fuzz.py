@@ -51,7 +51,10 @@ def faults(arguments):
 
 
 def alarms(arguments):
-    """The ports take turns, so that a run that is cut short has treated them alike."""
+    """The ports take turns, so that a run that is cut short has treated them alike.
+
+    Only drawn cases count, and not those that every run begins with.
+    """
     ports, end = ports_of(arguments), time.monotonic() + 60 * arguments.minutes
     tallies = {port.name: Counter() for port in ports}
     for seed in count(arguments.seed):
@@ -62,7 +65,8 @@ def alarms(arguments):
             tally = tallies[port.name]
             cases = min(ROUND, arguments.cases - tally["cases"])
             result = parity.fuzz(port, cases=cases, seed=seed)
-            tally.update(cases=result.cases, discarded=result.discarded, alarms=not result.passed)
+            tally.update(cases=cases * result.passed, discarded=result.discarded)
+            tally.update(alarms=not result.passed)
             print(result, flush=True)
         if not due or time.monotonic() > end:
             break

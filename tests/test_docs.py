@@ -66,7 +66,7 @@ def test_the_guide_reaches_a_green_pytest_in_under_20_lines(guide, monkeypatch):
     (guide / "pytest.ini").write_text(settings)
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     done = subprocess.run([sys.executable, "-m", "pytest"], capture_output=True, text=True)
-    assert (done.returncode, " 3 passed" in done.stdout) == (0, True), done.stdout
+    assert (done.returncode, " 4 passed" in done.stdout) == (0, True), done.stdout
 
 
 def test_the_guide_s_fault(guide, capsys):

@@ -154,26 +154,29 @@ def test_a_user_s_ports_under_xdist_and_junit(project):
     code, printed = run_pytest("--pyargs", "parity", "-n2", "--junitxml=junit.xml", cwd=project)
     assert code == 1, printed
     assert "test_operators" not in (project / "junit.xml").read_text()
-    rows = printed.split("= parity =")[1].splitlines()[2:5]
+    rows = printed.split("= parity =")[1].splitlines()[2:7]
     assert [row.split()[:2] for row in rows] == [
         ["broken", "NOT"],
+        ["broken-fuzz", "NOT"],
         ["bad", "DIVERGES"],
+        ["bad-fuzz", "DIVERGES"],
         ["good", "agrees"],
     ]
     document = json.loads((project / "reports" / "results.json").read_text())
-    assert [result["passed"] for result in document["results"]] == [False, True]
-    assert [case["name"] for case in document["not_run"]] == ["broken"]
+    assert [result["passed"] for result in document["results"]] == [False, False, True]
+    assert [case["name"] for case in document["not_run"]] == ["broken", "broken-fuzz"]
+    assert "PASSED good: " in printed.split("= parity fuzz =")[1]
     failures = [
         failure.text for failure in ElementTree.parse(project / "junit.xml").iter("failure")
     ]
-    assert len(failures) == 4  # one for bad, and one in each suite for broken
+    assert len(failures) == 6  # two for bad, and one in each suite for broken
     assert any("FAILED bad: 1 culprit" in text for text in failures)
 
 
 def test_this_checkout_s_short_spellings_offline(tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setenv("HF_HOME", str(tmp_path))
-    options = ["--port", "gpt2", "--device=Cpu", f"--reports={tmp_path}"]
+    options = ["--port", "gpt2", "--device=Cpu", "--fuzz=off", f"--reports={tmp_path}"]
     code, printed = run_pytest("parity/", *options, cwd=CHECKOUT)
     assert code == 0, printed
     assert [result.name for result in parity.load_results(tmp_path / "results.json")] == ["gpt2"]

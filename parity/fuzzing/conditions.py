@@ -1,18 +1,15 @@
-"""Find by experiment what a case must have to fail, such as a length over the window."""
+"""The conditions that may explain a fault, such as a length over the window."""
 
 from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import islice, permutations
+from itertools import permutations
 from typing import Any
 
 from parity.fuzzing import space as names
-from parity.fuzzing.drawing import drawn
-from parity.fuzzing.shrinking import Experiments
 from parity.fuzzing.space import Axis, Space, Values, distinct, key_of
-from parity.fuzzing.trials import Outcome
 
 _SPOKEN = {
     names.BATCH: "the batch size",
@@ -40,7 +37,7 @@ _KINDS = (
     {names.LENGTH, names.TARGET_LENGTH, "relative_attention_max_distance"},
 )
 """Sizes that models compare. A relation between others is taken only if it explains more."""
-_MIXTURES, _TESTS, _ROUNDS = 14, 4, 3
+_HEAD_SIZES = ("head_dim", "hidden_size", "num_attention_heads")
 
 
 @dataclass(frozen=True)
@@ -52,136 +49,34 @@ class Condition:
     """Among conditions that explain as much, the likelier has more."""
 
 
-@dataclass(frozen=True)
-class Explanation:
-    conditions: list[Condition]
-    """Every failing case that was run meets them all."""
-    is_enough: bool
-    """No passing case that was run does."""
-    ignored: list[str]
+def with_partners(space: Space, needed: list[Axis]) -> list[Axis]:
+    """With the sizes that must divide one of these, or be divided by it."""
+    senses = {axis.sense for axis in needed}
+    tied = [kind for kind in _KINDS[:2] if kind & senses]
+    tied += [{*_HEAD_SIZES}] * ("head_dim" in senses)
+    return [a for a in space.varying if a in needed or any(a.sense in kind for kind in tied)]
 
 
-def explain(experiments: Experiments, smallest: Values, seed: int) -> Explanation:
-    space = experiments.space
-    needed = [axis for axis in space.varying if _is_needed(experiments, smallest, axis)]
-    ignored = [axis.name for axis in needed if _is_ignored(experiments, smallest, axis)]
-    if not needed:
-        return Explanation([], True, [])
-    others = {n: v for n, v in smallest.items() if n not in {axis.name for axis in needed}}
-    if len(needed) > 1:
-        for case in islice(drawn(space, seed, others), _MIXTURES):
-            experiments.fails(case)
-    fresh = filter(None, islice(drawn(space, seed + 1), 100))
-    for _ in range(_ROUNDS):
-        conditions, is_enough = _fit(experiments, needed)
-        # Cases that have only the conditions in common with the smallest show what those miss.
-        taken = {name: smallest[name] for condition in conditions for name in condition.fields}
-        tests = (
-            case if all(c.holds(case) for c in conditions) else space.changed(case, taken)
-            for case in islice(fresh, _TESTS)
-        )
-        passing = [case for case in tests if case and _passes(experiments, case)]
-        if not passing:
-            break
-        needed += _deciding(experiments, passing[0], smallest, needed)
-    conditions, is_enough = _fit(experiments, needed)
-    return Explanation(conditions, is_enough, ignored)
+def natural_values(space: Space, case: Values, axis: Axis) -> list[Any]:
+    """The values that a careless port may assume: a related size, or the hidden size's share."""
+    sense = axis.sense or axis.name
+    related = {other for kind in _KINDS if sense in kind for other in kind} - {sense}
+    found = [case[a.name] for a in space.axes.values() if (a.sense or a.name) in related]
+    for head, width, heads in zip(*map(space.meaning, _HEAD_SIZES), strict=False):
+        found += [case[width] // case[heads]] * (axis.name == head)
+    return found if sense in {*_KINDS[0], "head_dim"} else found[:1]
 
 
-def _passes(experiments: Experiments, case: Values) -> bool:
-    return experiments.outcome(case).status == "agrees"
-
-
-def _neighbours(space: Space, values: Values, axis: Axis) -> list[Values]:
-    """The case with other values of one axis, and if that can be done with no other change."""
-    rest = {name: value for name, value in values.items() if name != axis.name}
-    free = [option for option in space.fitting(axis.name, rest) if option != values[axis.name]]
-    options = free or [option for option in axis.options if option != values[axis.name]]
-    if axis.is_size:
-        rank = axis.rank(values[axis.name])
-        below = [option for option in options if axis.rank(option) < rank]
-        above = [option for option in options if axis.rank(option) > rank]
-        options = distinct([*below[-1:], *above[:1], *above[:20][-1:]])
-    return list(filter(None, (space.changed(values, {axis.name: option}) for option in options)))
-
-
-def _is_needed(experiments: Experiments, smallest: Values, axis: Axis) -> bool:
-    cases = _neighbours(experiments.space, smallest, axis)
-    if not axis.is_size and not axis.rank(smallest[axis.name]):
-        cases = cases[:1]  # the tests on fresh cases cover the rest
-    return any([_passes(experiments, case) for case in cases])  # noqa: C419
-
-
-def _deciding(
-    experiments: Experiments, passing: Values, failing: Values, known: list[Axis]
-) -> list[Axis]:
-    """An axis not yet known to matter, found by halving the way from one case to the other."""
-    space = experiments.space
-    axes = [a for a in space.varying if a not in known and passing[a.name] != failing[a.name]]
-    while len(axes) > 1:
-        half = axes[: len(axes) // 2]
-        case = space.changed(passing, {axis.name: failing[axis.name] for axis in half})
-        if experiments.fails(case):
-            axes = half
-        else:
-            axes, passing = axes[len(half) :], case or passing
-    return axes
-
-
-def _is_ignored(experiments: Experiments, smallest: Values, axis: Axis) -> bool:
-    """Whether its other values change the reference and leave the port bit for bit as it was."""
-    if axis.name.startswith(names.INPUT):
-        return False
-    cases = _neighbours(experiments.space, smallest, axis)
-    alone = [c for c in cases if all(c[n] == smallest[n] for n in c if n != axis.name)]
-    return ignores([experiments.outcome(case) for case in (smallest, *alone)])
-
-
-def ignores(outcomes: list[Outcome]) -> bool:
-    """Whether the reference is not the same in all of these, and the port is."""
-    if any(outcome.status in ("refused", "raises") for outcome in outcomes):
-        return False
-    prints = [outcome.prints for outcome in outcomes if "port" in outcome.prints]
-    theirs, ours = ({each[side] for each in prints} for side in ("reference", "port"))
-    if len({shapes for shapes, _ in theirs}) > 1:
-        return len({shapes for shapes, _ in ours}) == 1
-    return len(theirs) > 1 and len(ours) == 1
-
-
-def _fit(experiments: Experiments, needed: list[Axis]) -> tuple[list[Condition], bool]:
-    """The fewest conditions that hold in every failing case and rule out the passing ones."""
-    seen = list(experiments.seen.values())
-    failing = [values for values, outcome in seen if outcome.failed]
-    passing = [values for values, outcome in seen if outcome.status == "agrees"]
-    offered = [
-        c for c in _candidates(experiments.space, needed, failing) if all(map(c.holds, failing))
-    ]
-    chosen: list[Condition] = []
-    left = passing
-    while left and offered:
-        best = max(offered, key=lambda c: c.weight * sum(not c.holds(case) for case in left))
-        if all(map(best.holds, left)):
-            break
-        chosen.append(best)
-        left = list(filter(best.holds, left))
-    for condition in chosen[::-1]:
-        rest = [other for other in chosen if other is not condition]
-        if sum(all(c.holds(case) for c in rest) for case in passing) == len(left):
-            chosen = rest
-    return chosen, not left
-
-
-def _candidates(space: Space, needed: list[Axis], failing: list[Values]) -> Iterator[Condition]:
+def candidates(space: Space, needed: list[Axis], failing: list[Values]) -> Iterator[Condition]:
     for axis in needed:
         yield from _of_one(axis, distinct(case[axis.name] for case in failing))
-    for first, second in permutations([axis for axis in needed if axis.is_size], 2):
+    for first, second in permutations([a for a in with_partners(space, needed) if a.is_size], 2):
         kinds = {axis.sense or axis.name for axis in (first, second)}
-        weight = 1.2 if any(kinds <= known for known in _KINDS) else 0.6
+        weight = 1.2 if any(kinds <= known for known in _KINDS) else 0.3
         for place, (words, test) in enumerate(_RELATIONS.items()):
             yield _relation(first.name, words, second.name, test, weight - place / 100)
-    sizes = ("head_dim", "hidden_size", "num_attention_heads")
-    for head, width, heads in zip(*map(space.meaning, sizes), strict=False):
-        if any(axis.name == head for axis in needed):
+    for head, width, heads in zip(*map(space.meaning, _HEAD_SIZES), strict=False):
+        if any(axis.name in (head, width, heads) for axis in needed):
             yield _own_head_size(head, width, heads)
 
 
@@ -198,11 +93,11 @@ def _relation(
     first: str, words: str, second: str, test: Callable[[int, int], Any], weight: float
 ) -> Condition:
     def holds(case: Values) -> bool:
-        left, right = (case[name] if type(case[name]) is list else [case[name]] for name in names_)
+        left, right = (case[name] if type(case[name]) is list else [case[name]] for name in pair)
         return None not in (*left, *right) and any(test(a, b) for a in left for b in right)
 
-    names_ = (first, second)
-    return Condition(f"{_spoken(first)} {words} {_spoken(second)}", names_, holds, weight)
+    pair = (first, second)
+    return Condition(f"{_spoken(first)} {words} {_spoken(second)}", pair, holds, weight)
 
 
 def _of_one(axis: Axis, shown: list[Any]) -> Iterator[Condition]:
@@ -215,10 +110,10 @@ def _of_one(axis: Axis, shown: list[Any]) -> Iterator[Condition]:
     if not axis.is_size:
         rest = [option for option in axis.options if option not in shown]
         is_negative = len(rest) == 1 and len(shown) > 1
-        words = (
-            f"is not {_spelt(rest[0])}" if is_negative else f"is {' or '.join(map(_spelt, shown))}"
-        )
-        yield condition(words, lambda value: value in shown, 1.05 if len(shown) == 1 else 1.0)
+        listed = " or ".join(dict.fromkeys(map(_spelt, shown)))
+        words = f"is not {_spelt(rest[0])}" if is_negative else f"is {listed}"
+        is_short = is_negative or len(shown) == 1
+        yield condition(words, lambda value: value in shown, 1.05 if is_short else 0.8)
         return
     yield condition("is set", lambda value: value is not None, 1.1)
     yield condition("is not square", lambda value: isinstance(value, list), 1.1)
@@ -226,8 +121,8 @@ def _of_one(axis: Axis, shown: list[Any]) -> Iterator[Condition]:
         least, most = min(shown), max(shown)
         yield condition(f"is at least {least}", lambda n: type(n) is int and n >= least)
         yield condition(f"is at most {most}", lambda n: type(n) is int and n <= most, 0.9)
-        yield condition(f"is {least}", lambda n: n == least, 0.95)
-        yield condition(f"is not {axis.declared}", lambda n: n != axis.declared, 0.92)
+        yield condition(f"is {least}", lambda n: n == least, 0.7 + 0.25 * (least == 1))
+        yield condition(f"is not {axis.declared}", lambda n: n != axis.declared, 0.6)
         yield condition("is odd", lambda n: type(n) is int and n % 2, 0.93)
         yield condition("is even", lambda n: type(n) is int and not n % 2, 0.85)
 

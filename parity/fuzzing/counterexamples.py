@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from parity.fuzzing.conditions import Explanation, explain
+from parity.fuzzing.explaining import Explanation, explain
 from parity.fuzzing.invariants import INVARIANTS
 from parity.fuzzing.records import Counterexample, replay_command
 from parity.fuzzing.shrinking import Experiments, shrink
-from parity.fuzzing.space import Values
+from parity.fuzzing.space import BATCH, LENGTH, TARGET_LENGTH, Values, distinct
 from parity.fuzzing.trials import Outcome, Trials
 
 
@@ -48,12 +48,17 @@ def investigate(
     )
     # Among equal and tiny sizes, layers are harder to pair and mistakes to tell apart.
     space = trials.subject.space
-    if _doubt(verdict) > (0, 0):
-        roomy = space.changed(space.declared, {name: smallest[name] for name in fields})
-        clearer = [outcome, *([trials.examine(roomy)] if roomy and roomy != values else [])]
-        best = min((verdict, *(each for each in clearer if each.failed)), key=_doubt)
-        if best is not verdict:
-            found = replace(found, result=best.result)
+    taken = {name: smallest[name] for name in fields}
+    kinds = {n: v for n, v in taken.items() if n not in (BATCH, LENGTH, TARGET_LENGTH)}
+    clearer = [outcome, verdict]
+    for changes in distinct([kinds, taken]):
+        roomy = space.changed(space.declared, changes)
+        if changes and roomy != values and experiments.fails(roomy):
+            clearer.insert(0, trials.examine(roomy))
+            break
+    best = min((each for each in clearer if each.failed), key=_doubt)
+    if _told(best) != _told(verdict) and _doubt(best) <= _doubt(verdict):
+        found = replace(found, result=best.result, is_diagnosed_apart=True)
     return found, explanation
 
 
@@ -63,3 +68,8 @@ def _doubt(outcome: Outcome) -> tuple[int, int]:
     if not findings:
         return 1000, 0
     return len(findings) - 1, sum(finding.cause == "unknown" for finding in findings)
+
+
+def _told(outcome: Outcome) -> list[tuple[str, str]]:
+    findings = outcome.result.findings if outcome.result is not None else []
+    return [(finding.cause, finding.fix) for finding in findings]

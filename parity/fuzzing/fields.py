@@ -15,7 +15,7 @@ ACTIVATIONS = ("relu", "gelu", "gelu_new", "silu")
 EPSILONS = (1e-2, 1e-5, 1e-12)
 ROPE_SCALINGS: tuple[dict[str, Any] | None, ...] = (
     None,
-    {"rope_type": "linear", "factor": 2.0},
+    {"rope_type": "linear", "factor": 2.5},
     {"rope_type": "dynamic", "factor": 3.0},
     {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 8},
     {

@@ -170,7 +170,9 @@ def _tokens(
     shape: list[int], count: int, pad: int | None, hidden: Array | None, rng: np.random.Generator
 ) -> Array:
     """The pad token fills the padding. Among real tokens it occurs too, but not at either end."""
-    ids = rng.integers(0, count, shape)
+    # Neighbours differ: over two equal tokens, attention shows nothing.
+    steps = rng.integers(1, max(count, 2), shape)
+    ids: Array = (steps.cumsum(1) + rng.integers(count)) % count
     if pad is not None and 0 <= pad < count:
         hidden = np.zeros(shape, bool) if hidden is None else hidden
         outside = np.pad(hidden, ((0, 0), (1, 1)), constant_values=True)

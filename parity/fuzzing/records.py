@@ -24,12 +24,14 @@ class Counterexample:
     fields: tuple[str, ...] = ()
     """The fields in those conditions."""
     is_enough: bool = True
-    """Every case that met the conditions failed."""
+    """Most cases that met the conditions failed."""
     ignored: tuple[str, ...] = ()
     """The fields that change the reference and not the port."""
     broken: dict[str, str] = field(default_factory=dict)
     """The invariants that the reference keeps and the port does not."""
     origin: str = ""
+    is_diagnosed_apart: bool = False
+    """The result is that of a larger failing case, which shows the cause more clearly."""
 
     @property
     def culprits(self) -> list[Culprit]:
@@ -55,7 +57,10 @@ class Counterexample:
         lines += self.broken.values()
         if self.result is not None and not self.result.passed:
             told = str(self.result).splitlines()[1:]
-            lines += [line[2:] for line in told if not line.startswith("  Not compared")]
+            lines += [line[2:] for line in told if "ot compared" not in line]
+            lines += [
+                "That is from a larger case, which shows it better."
+            ] * self.is_diagnosed_apart
         lines += self.error.splitlines()
         if self.values:
             case = " ".join(f"{name}={key_of(value)}" for name, value in self.values.items())

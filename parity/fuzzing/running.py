@@ -7,18 +7,19 @@ import secrets
 import time
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from itertools import cycle
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from parity.configs.reading import is_config, quietly
 from parity.errors import UsageError
 from parity.frameworks import mindspore_side, torch_side
-from parity.fuzzing.conditions import Explanation, ignores
 from parity.fuzzing.counterexamples import as_found, investigate
 from parity.fuzzing.drawing import drawn
+from parity.fuzzing.explaining import Explanation, ignores
 from parity.fuzzing.invariants import INVARIANTS
 from parity.fuzzing.pins import Pin, folder_of, pins_in
 from parity.fuzzing.records import FuzzResult
@@ -90,6 +91,7 @@ def _session(
     settings = settings or Settings.parse("cpu", "cpu", ())
     with ExitStack() as undo:
         undo.enter_context(torch_side.one_thread())
+        undo.enter_context(quietly() if is_config(port.config) else nullcontext())
         if not gc.get_freeze_count():  # or the cases' garbage sets off collections of everything
             gc.freeze()
             undo.callback(gc.unfreeze)

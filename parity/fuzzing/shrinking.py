@@ -10,6 +10,7 @@ from typing import Any
 
 from parity.fuzzing.space import SEED, Axis, Space, Values, key_of
 from parity.fuzzing.trials import GROSS, Outcome, Trials
+from parity.judging.limits import load_limits
 
 
 class Experiments:
@@ -20,22 +21,26 @@ class Experiments:
         self.seen: dict[str, tuple[Values, Outcome]] = {key_of(values): (values, outcome)}
         is_invariant = outcome.status == "breaks"
         self._invariants: Collection[str] = outcome.broken if is_invariant else ()
+        rules = (*load_limits(trials.subject.declared.limits), *trials.settings.limits)
+        self._loosest = max((max(r.own or 0, r.accumulated or 0) for r in rules), default=0)
 
     def outcome(self, values: Values) -> Outcome:
         if (key := key_of(values)) not in self.seen:
             outcome = self.trials.screen(values, self._invariants)
-            is_slight = outcome.error < max(GROSS, 10 * self.trials.doubt)
-            # An error near the limit, or far under the fault's, may be rounding.
-            if outcome.status == "differs" and is_slight and not self._is_alike(outcome):
-                outcome = self.trials.judge(values, self._invariants)
+            if self._invariants and outcome.status == "differs":
+                outcome.status = "breaks" if outcome.broken else "agrees"
+            elif outcome.status == "differs" and not self._is_plain(outcome):
+                outcome = self.trials.judge(values)
             self.seen[key] = values, outcome
         return self.seen[key][1]
 
     def fails(self, values: Values) -> bool:
         return bool(values) and self.outcome(values).failed
 
-    def _is_alike(self, outcome: Outcome) -> bool:
-        return outcome.error > max(5 * self.trials.doubt, min(self._like.error, GROSS) / 5)
+    def _is_plain(self, outcome: Outcome) -> bool:
+        """An error near the limit, or far under the fault's, may be rounding."""
+        least = max(5 * self.trials.doubt, min(self._like.error, GROSS) / 5, self._loosest)
+        return outcome.error > least
 
 
 def shrink(experiments: Experiments, values: Values) -> list[Values]:

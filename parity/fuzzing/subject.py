@@ -12,7 +12,7 @@ from typing import Any
 from parity import trees
 from parity.capture.inputs import Feed
 from parity.configs.names import value_of
-from parity.configs.reading import is_config, quietly
+from parity.configs.reading import is_config
 from parity.configs.shrinking import shrink
 from parity.errors import UsageError, suggest
 from parity.frameworks import mindspore_side, torch_side
@@ -64,7 +64,7 @@ class Subject:
         return self.form.build({} if is_declared else changes)
 
     def reference(self, config: Any, seed: int) -> TorchAdapter:
-        with torch_side.seeded(0), quietly():
+        with torch_side.seeded(0):
             theirs = TorchAdapter(self.declared.reference(*[config] * (config is not None)))
         if self.declared.weights is not None:
             seed_weights(theirs, seed)
@@ -170,12 +170,12 @@ class Subject:
             is_list = isinstance(given, list | tuple | range)
             found = given if is_list else examples(given, _SAMPLES, seed)
             options = distinct(_plain(name, value) for value in found)
+            for option in options:
+                self.whole({name: option}, f"{source}(vary=)")
             is_size = all(type(option) is int for option in options)
             options = sorted(options) if is_size else options
             favoured = axes[name].favoured if is_size else None
             axes[name] = replace(axes[name], options=options, is_size=is_size, favoured=favoured)
-            for option in options:
-                self.whole({name: option}, f"{source}(vary=)")
 
     def _overridden(self) -> list[str]:
         """The reference's fields in whose place ``fixed`` gives the port a constant."""

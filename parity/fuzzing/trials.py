@@ -176,7 +176,7 @@ class _Trial:
             self.trials.comparisons += 1
             outcome.result = self._compare()
             outcome.status = "differs" if _is_fault(outcome.result) else "agrees"
-        if invariants and (whole or outcome.status == "agrees"):
+        if invariants and math.isfinite(error):
             self._check(invariants, expected, given, pairs, outcome)
         return outcome
 
