@@ -42,17 +42,18 @@ def origin_of(
     first = _first_showing(culprit, scene, mistake, seen)
     if first and first.item.maker:
         return first.item.maker, first
+    frame = culprit
     if mistake.cause == "attention-mask":
         frame = _owing_mask(culprit, scene)
-    else:
-        frame = _unfinished(culprit, mistake, trace) if fault.is_presumed else None
-    return (frame, None) if frame and frame is not culprit else None
+    elif fault.is_presumed:
+        frame = _unfinished(culprit, mistake, trace) or culprit
+    return None if frame is culprit else (frame, None)
 
 
 def _owing_mask(frame: Frame, scene: Scene) -> Frame:
     """Who passed None for the mask. The framework's cells apply whatever they are given."""
     blocked = [masking.blocked for masking in scene.shared(maskings)]
-    is_causal = all((b == ~np.tri(*b.shape[2:], dtype=bool)).all() for b in blocked)
+    is_causal = all((b == ~np.tri(b.shape[2], b.shape[3], dtype=bool)).all() for b in blocked)
     while frame.parent:
         has_gap = any(argument is None for argument in (frame.arguments or {}).values())
         has_none = all(site.item.is_data and site.view for site in frame.inputs)

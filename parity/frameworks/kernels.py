@@ -67,7 +67,8 @@ class Interception:
 def not_lowered(cells: Iterable[Any]) -> Iterator[None]:
     """Without ``to_float``, which casts inside some launches."""
     with ExitStack() as undo:
-        for attributes in map(vars, cells):
+        for cell in cells:
+            attributes: dict[str, Any] = vars(cell)
             if attributes.get(_MIXED):
                 undo.callback(attributes.update, {_MIXED: attributes[_MIXED]})
                 attributes[_MIXED] = None
