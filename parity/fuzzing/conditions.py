@@ -21,6 +21,7 @@ _SPOKEN = {
 }
 _RELATIONS: dict[str, Callable[[int, int], Any]] = {
     "exceeds": operator.gt,
+    "is at least": operator.ge,
     "equals": operator.eq,
     "differs from": operator.ne,
     "is no multiple of": lambda a, b: b and a % b,
@@ -75,9 +76,19 @@ def candidates(space: Space, needed: list[Axis], failing: list[Values]) -> Itera
         weight = 1.2 if any(kinds <= known for known in _KINDS) else 0.3
         for place, (words, test) in enumerate(_RELATIONS.items()):
             yield _relation(first.name, words, second.name, test, weight - place / 100)
+    sides = {names.HEIGHT, names.WIDTH}
+    for words, rest in (("even", 0), ("odd", 1)) if sides <= {a.name for a in needed} else ():
+        yield _a_side_is(words, rest)
     for head, width, heads in zip(*map(space.meaning, _HEAD_SIZES), strict=False):
         if any(axis.name in (head, width, heads) for axis in needed):
             yield _own_head_size(head, width, heads)
+
+
+def _a_side_is(words: str, rest: int) -> Condition:
+    sides = (names.HEIGHT, names.WIDTH)
+    return Condition(
+        f"a side of the image is {words}", sides, lambda case: rest in (case[s] % 2 for s in sides)
+    )
 
 
 def _own_head_size(head: str, width: str, heads: str) -> Condition:

@@ -38,6 +38,8 @@ class Form:
             self.fields = {n: v for n, v in spread.items() if n not in self.parts}
             self.fields["num_labels"] = getattr(config, "num_labels", None)
             self.settable = {*taken, "num_labels"}
+            if "head_dim" in self._derived_fields():
+                self.fields["head_dim"] = None  # so that it goes on following the width
             return
         if isinstance(config, Mapping):
             fields = {name: value for name, value in config.items() if isinstance(name, str)}

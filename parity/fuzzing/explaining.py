@@ -28,8 +28,12 @@ def explain(experiments: Experiments, smallest: Values, seed: int) -> Explanatio
     space = experiments.space
     needed = [axis for axis in space.varying if _is_needed(experiments, smallest, axis)]
     ignored = [axis.name for axis in needed if _is_ignored(experiments, smallest, axis)]
-    if not needed:
-        return Explanation([], True, [])
+    if _passes(experiments, space.declared) and not needed:  # any one of several may do
+        changes = ({axis.name: smallest[axis.name]} for axis in space.varying)
+        alone = (space.changed(space.declared, change) for change in changes)
+        needed = [
+            a for a, case in zip(space.varying, alone, strict=True) if experiments.fails(case)
+        ]
     fresh = filter(None, islice(drawn(space, seed + 1), 100))
     for _ in range(_ROUNDS):
         conditions = _challenged(experiments, smallest, needed, seed)

@@ -42,7 +42,7 @@ class Counterexample:
         if self.conditions is None:
             return self.origin
         if not self.conditions:
-            return "in every case tried" if self.is_enough else "in some cases, with no pattern"
+            return "in most cases tried" if self.is_enough else "in some cases, with no pattern"
         return (
             "only when " + " and ".join(self.conditions) + ", and not always" * (not self.is_enough)
         )
@@ -61,7 +61,7 @@ class Counterexample:
             lines += [
                 "That is from a larger case, which shows it better."
             ] * self.is_diagnosed_apart
-        lines += self.error.splitlines()
+        lines += [] if self.ignored else self.error.splitlines()
         if self.values:
             case = " ".join(f"{name}={key_of(value)}" for name, value in self.values.items())
             lines.append(f"{'Case' if self.conditions is None else 'Smallest case'}: {case}")

@@ -12,27 +12,26 @@ from dataclasses import replace
 from itertools import cycle
 from os import PathLike
 from pathlib import Path
-from typing import Any
 
 from parity.configs.reading import is_config, quietly
 from parity.errors import UsageError
 from parity.frameworks import mindspore_side, torch_side
 from parity.fuzzing.counterexamples import as_found, investigate
 from parity.fuzzing.drawing import drawn
-from parity.fuzzing.explaining import Explanation, ignores
+from parity.fuzzing.explaining import Explanation
 from parity.fuzzing.invariants import INVARIANTS
 from parity.fuzzing.pins import Pin, folder_of, pins_in
 from parity.fuzzing.records import FuzzResult
-from parity.fuzzing.space import INPUT, Axis, Values, key_of
+from parity.fuzzing.space import Values, key_of
 from parity.fuzzing.subject import Subject
-from parity.fuzzing.sweeping import groups, telling
+from parity.fuzzing.sweeping import Fault, Sweep
 from parity.fuzzing.trials import Outcome, Trials
 from parity.harness.cases import Settings
 from parity.harness.port import Port
 from parity.options import FUZZ_CASES, check_profile
 from parity.result import OWN_LIMIT
 
-_MOST_SHRUNK = 3
+_MOST_SHRUNK = 2
 _FEWEST = 10
 """So many draws are made before a run is given up for discarding most."""
 
@@ -145,41 +144,19 @@ class _Run:
         return outcome.status == "agrees"
 
     def sweep(self) -> None:
-        """Every choice and the ends of every size, many at once, and singly where that fails.
-
-        It shows the fields that the port ignores, and what not to draw.
-        """
         self.progress("trying each field's values")
-        singly: dict[str, list[Any]] = {}
-        failures = []
-        for changes in groups(self.space):
-            values = self.space.changed(self.space.declared, changes)
-            outcome = self.trials.judge(values) if values else None
-            if outcome and outcome.status == "agrees":
-                self.result.cases += 1
-                continue
-            failures += [(values, outcome)] if outcome and outcome.failed else []
-            for name, value in changes.items():
-                singly.setdefault(name, []).append(value)
-        for name, options in singly.items():
-            self._sweep_singly(self.space.axes[name], options)
-        for values, outcome in failures[:1] if not self.result.counterexamples else ():
-            self.result.cases += 1
-            self._report(values, outcome)
+        assert self._usual
+        sweep = Sweep(self.trials, self._usual, self._count)
+        faults = sorted(sweep.run(), key=lambda fault: fault.is_ignored)
+        self.result.notes += sweep.notes
         self.result.varied = [axis.name for axis in self.space.varying]
-
-    def _sweep_singly(self, axis: Axis, options: list[Any]) -> None:
-        tried, unfit = [], []
-        for value in options:
-            if not (values := self.space.changed(self.space.declared, {axis.name: value})):
-                continue
-            tried.append(outcome := self._judge(values, ()))
-            if outcome.discarded:
-                unfit.append((value, outcome))
-            elif outcome.failed:
-                self._report(values, outcome, axis, tried)
-                break
-        self._leave_out(axis, unfit, len(unfit) == len(telling(axis)))
+        for fault in faults:
+            # Other faults would get in the way of shrinking and explaining this one.
+            others = [f.axis for f in faults if f is not fault and f.is_apart and f.axis]
+            before = dict(self.space.axes)
+            self.space.axes.update({axis.name: axis.held() for axis in others})
+            self._report(fault)
+            self.space.axes.update(before)
 
     def search(self, count: int) -> None:
         if not self.space.varying and not self.result.counterexamples:
@@ -192,7 +169,7 @@ class _Run:
         for values, invariants in zip(drawn(self.space, self.result.seed), turns, strict=False):
             outcome = self._judge(values, invariants) if values else None
             if outcome and outcome.failed:
-                return self._report(values, outcome)
+                return self._report(Fault(values, outcome))
             if outcome is None or outcome.discarded:
                 lost[outcome.reason if outcome else "No values fit those that are held."] += 1
             else:
@@ -209,54 +186,40 @@ class _Run:
         return None
 
     def _judge(self, values: Values, invariants: Collection[str]) -> Outcome:
-        outcome, result = self.trials.judge(values, invariants), self.result
+        return self._count(self.trials.judge(values, invariants))
+
+    def _count(self, outcome: Outcome) -> Outcome:
+        result = self.result
         if outcome.discarded:
-            (result.rejected if outcome.status == "rejected" else result.refused)[
-                outcome.reason
-            ] += 1
+            reasons = result.rejected if outcome.status == "rejected" else result.refused
+            reasons[outcome.reason] += 1
         result.cases += not outcome.discarded
         result.invariants.update(outcome.checked)
         return outcome
 
-    def _report(
-        self,
-        values: Values,
-        outcome: Outcome,
-        axis: Axis | None = None,
-        tried: Sequence[Outcome] = (),
-    ) -> None:
-        is_ignored = bool(axis and self._usual and ignores([self._usual, *tried]))
-        ignored = (axis.name,) if axis and is_ignored and INPUT not in axis.name else ()
-        told = {name for found in self.result.counterexamples for name in found.ignored}
-        is_known = any(all(c.holds(values) for c in e.conditions) for e in self._explained)
-        if is_known and told.issuperset(ignored):
+    def _report(self, fault: Fault) -> None:
+        """Shrinking takes some seconds, so of many faults the later ones are only named."""
+        values, outcome, axis = fault.values, fault.outcome, fault.axis
+        known = self.result.counterexamples
+        is_explained = any(
+            e.conditions and all(c.holds(values) for c in e.conditions) for e in self._explained
+        )
+        is_told = axis and any(axis.name in found.ignored for found in known)
+        if is_told or (is_explained and not fault.is_ignored):
             return
-        if axis and len(self._explained) >= _MOST_SHRUNK:
+        if axis and len(self._explained) >= (1 if fault.is_ignored else _MOST_SHRUNK):
             where = f"when {axis.name} is {key_of(values[axis.name])}"
-            found = replace(
-                as_found(self.trials, values, outcome, self.spec, where), ignored=ignored
-            )
+            found = as_found(self.trials, values, outcome, self.spec, where)
+            found = replace(found, ignored=(axis.name,) * fault.is_ignored, fields=(axis.name,))
         else:
             self.progress("shrinking a case that fails")
+            if outcome.status == "differs" and outcome.result is None:
+                outcome = self.trials.judge(values)
+            if not outcome.failed:  # the port's limits admit it
+                return
             found, explanation = investigate(
                 self.trials, values, outcome, self.spec, self.result.seed
             )
             self._explained.append(explanation)
-        if all(found.values != earlier.values for earlier in self.result.counterexamples):
-            self.result.counterexamples.append(found)
-
-    def _leave_out(self, axis: Axis, unfit: list[tuple[Any, Outcome]], is_all: bool) -> None:
-        """Values that a model declines with all else as declared are not drawn."""
-        if not unfit:
-            return
-        values = [value for value, _ in unfit]
-        options = [option for option in axis.options if option not in values]
-        if is_all and axis.declared in axis.options:
-            options = [axis.declared]
-        elif axis.is_size and axis.options[-1] in values and axis.declared in axis.options:
-            options = [o for o in options if type(o) is not int or o <= (axis.declared or 0)]
-        self.space.axes[axis.name] = replace(axis, options=options or axis.options)
-        for value, outcome in unfit:
-            if outcome.status == "refused":
-                refusal = f"The port refuses {axis.name}={key_of(value)}: {outcome.reason}"
-                self.result.notes.append(refusal)
+        if all(found.values != earlier.values for earlier in known):
+            known.append(found)

@@ -2,14 +2,102 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from itertools import zip_longest
 from typing import Any
 
-from parity.fuzzing.space import INPUT, Axis, Space, Values, distinct
+from parity.fuzzing.explaining import ignores
+from parity.fuzzing.space import INPUT, Axis, Space, Values, distinct, key_of
+from parity.fuzzing.trials import GROSS, Outcome, Trials
 
 _MOST = 8
 _NONE = object()
+
+
+@dataclass(frozen=True)
+class Fault:
+    values: Values
+    outcome: Outcome
+    axis: Axis | None = None
+    """The one that was changed, if one was enough."""
+    is_ignored: bool = False
+
+    @property
+    def is_apart(self) -> bool:
+        """One fault may show along several sizes, which then all have to shrink."""
+        return self.is_ignored or bool(self.axis and not self.axis.is_size)
+
+
+class Sweep:
+    """Many values at once, and singly where that fails. It shows the fields that the port ignores,
+    and takes the values that a model declines out of the space."""
+
+    def __init__(self, trials: Trials, usual: Outcome, count: Callable[[Outcome], Outcome]) -> None:
+        self._trials, self._usual, self._count = trials, usual, count
+        self._space = trials.subject.space
+        self.notes: list[str] = []
+
+    def run(self) -> list[Fault]:
+        space, together = self._space, []
+        singly: dict[str, list[Any]] = {}
+        for changes in groups(space):
+            values = space.changed(space.declared, changes)
+            if (outcome := self._glance(values)).status == "agrees":
+                self._count(outcome)
+                continue
+            together += [values] * outcome.failed
+            for name, value in changes.items():
+                singly.setdefault(name, []).append(value)
+        found = (self._singly(space.axes[name], options) for name, options in singly.items())
+        if faults := [fault for fault in found if fault]:
+            return faults
+        judged = (Fault(values, self._count(self._trials.judge(values))) for values in together)
+        return next(([fault] for fault in judged if fault.outcome.failed), [])
+
+    def _glance(self, values: Values) -> Outcome:
+        """A gross error needs no `compare` until it is reported."""
+        outcome = self._trials.screen(values)
+        is_slight = outcome.status == "differs" and outcome.error < GROSS
+        return self._trials.judge(values) if is_slight else outcome
+
+    def _singly(self, axis: Axis, options: list[Any]) -> Fault | None:
+        space, declared = self._space, self._space.declared
+        cases = list(filter(None, (space.changed(declared, {axis.name: v}) for v in options)))
+        tried = [(case, self._glance(case)) for case in cases]
+        alone = [o for case, o in tried if case == declared | {axis.name: case[axis.name]}]
+        is_ignored = INPUT not in axis.name and ignores([self._usual, *alone])
+        if is_ignored and len(options) < len(telling(axis)):  # the others passed in their groups
+            rest = (
+                space.changed(declared, {axis.name: v}) for v in telling(axis) if v not in options
+            )
+            is_ignored = ignores(
+                [self._usual, *alone, *map(self._trials.screen, filter(None, rest))]
+            )
+        fault = None
+        for case, outcome in tried:
+            if not fault and outcome.failed and not is_ignored and outcome.result is None:
+                outcome = self._trials.judge(case)
+            if self._count(outcome).failed:
+                fault = fault or Fault(case, outcome, axis, is_ignored)
+        unfit = [(case[axis.name], outcome) for case, outcome in tried if outcome.discarded]
+        self._leave_out(axis, unfit)
+        return fault
+
+    def _leave_out(self, axis: Axis, unfit: list[tuple[Any, Outcome]]) -> None:
+        if not unfit:
+            return
+        values = [value for value, _ in unfit]
+        options = [option for option in axis.options if option not in values]
+        if len(unfit) == len(telling(axis)) and axis.declared in axis.options:
+            options = [axis.declared]
+        elif axis.is_size and axis.options[-1] in values and axis.declared in axis.options:
+            options = [o for o in options if type(o) is not int or o <= (axis.declared or 0)]
+        self._space.axes[axis.name] = replace(axis, options=options or axis.options)
+        if refused := [(value, o.reason) for value, o in unfit if o.status == "refused"]:
+            value, reason = refused[0]
+            more = f" and {len(refused) - 1} more" * (len(refused) > 1)
+            self.notes.append(f"The port refuses {axis.name}={key_of(value)}{more}: {reason}")
 
 
 def telling(axis: Axis) -> list[Any]:
