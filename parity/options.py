@@ -7,7 +7,7 @@ from parity.errors import UsageError
 RESULTS_FILE = "results.json"
 MODES = ("pynative", "graph")
 DTYPES = ("float32", "float16", "bfloat16")
-FUZZ_CASES = {"quick": 16, "nightly": 1000, "off": 0}
+FUZZ_CASES = {"quick": 14, "nightly": 1000, "off": 0}
 """How many cases each profile draws."""
 _SHORT_DTYPES = {"fp32": "float32", "fp16": "float16", "half": "float16", "bf16": "bfloat16"}
 

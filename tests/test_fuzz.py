@@ -5,6 +5,7 @@ import shlex
 import sys
 from dataclasses import dataclass, replace
 from itertools import islice
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -309,3 +310,28 @@ def test_inputs_keep_the_pattern_of_the_declared_ones():
     assert (made["tgt_mask"] == np.tri(8, dtype=bool)).all()
     padding = made["src_key_padding_mask"]
     assert padding[:, 0].sum() == 3 and not padding[:, -1].any()
+
+
+def test_the_manual_s_declaration_narrows_and_extends():
+    page = (Path(__file__).parents[1] / "docs" / "fuzzing.md").read_text()
+    names = {}
+    exec(page.split("```python\n")[1].split("```")[0], names)
+    axes = Subject(names["PORT"]).space.axes
+    assert axes["mlp_bias"].options == [False]
+    assert axes["input.batch"].options == list(range(1, 10))
+    assert [table and table["rope_type"] for table in axes["rope_scaling"].options] == [
+        None,
+        "linear",
+    ]
+
+
+def test_a_fault_that_either_side_of_an_image_shows():
+    port = parity.Port(
+        "same",
+        reference=lambda: torch.nn.Sequential(torch.nn.Conv2d(3, 8, 3, 2, 1)),
+        port=lambda: nn.SequentialCell(nn.Conv2d(3, 8, 3, 2, has_bias=True)),
+        inputs=(np.random.default_rng(0).normal(size=(2, 3, 9, 9)),),
+    )
+    (found,) = parity.fuzz(port).counterexamples
+    assert found.when == "only when a side of the image is even"
+    assert [culprit.cause for culprit in found.culprits] == ["padding"]

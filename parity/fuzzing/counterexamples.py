@@ -72,4 +72,4 @@ def _doubt(outcome: Outcome) -> tuple[int, int]:
 
 def _told(outcome: Outcome) -> list[tuple[str, str]]:
     findings = outcome.result.findings if outcome.result is not None else []
-    return [(finding.cause, finding.fix) for finding in findings]
+    return [(finding.cause, finding.evidence) for finding in findings]

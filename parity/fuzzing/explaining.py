@@ -26,6 +26,7 @@ class Explanation:
 
 def explain(experiments: Experiments, smallest: Values, seed: int) -> Explanation:
     space = experiments.space
+    experiments.is_unpadded = smallest.get(names.PADDING) == "none"
     needed = [axis for axis in space.varying if _is_needed(experiments, smallest, axis)]
     ignored = [axis.name for axis in needed if _is_ignored(experiments, smallest, axis)]
     if _passes(experiments, space.declared) and not needed:  # any one of several may do
@@ -72,6 +73,9 @@ def _challenged(
 
 
 def _passes(experiments: Experiments, case: Values) -> bool:
+    """A lone sample that passes with padding may do so for being shorter, which tells nothing."""
+    if experiments.is_unpadded and case[names.PADDING] != "none" and case[names.BATCH] == 1:
+        return False
     return experiments.outcome(case).status == "agrees"
 
 
@@ -146,7 +150,7 @@ def _fit(experiments: Experiments, needed: list[Axis]) -> tuple[list[Condition],
     """The fewest conditions that hold in every failing case and rule out the passing ones."""
     seen = list(experiments.seen.values())
     failing = [values for values, outcome in seen if outcome.failed]
-    passing = [values for values, outcome in seen if outcome.status == "agrees"]
+    passing = [values for values, _ in seen if _passes(experiments, values)]
     offered = [
         c for c in candidates(experiments.space, needed, failing) if all(map(c.holds, failing))
     ]

@@ -10,13 +10,13 @@ from parity.errors import ConfigError, ModelError
 from parity.fuzzing.space import Values
 
 _DECLINING = (NotImplementedError, ValueError, AssertionError)
-_LIBRARIES = ("mindspore", "numpy")
+_LIBRARIES = ("mindspore", "numpy", "parity")
 
 
 def is_refusal(error: BaseException, changed: Values) -> bool:
-    """Its own code raises on purpose, or the error quotes a drawn name, as of an activation."""
+    """Its own code raises on purpose, or building it fails over a name, as of an activation."""
     if isinstance(error, ModelError) and error.__cause__:
-        error = error.__cause__
+        error, changed = error.__cause__, {}
     if isinstance(error, ConfigError):
         return True
     if isinstance(error, (*_DECLINING, KeyError, AttributeError)) and any(

@@ -178,6 +178,8 @@ class _Run:
                     self.progress(f"{judged} cases agree")
             if judged >= count or lost.total() > max(count, _FEWEST):
                 break
+        for reason in [reason for reason in lost if reason in self.result.refused][:3]:
+            self.result.notes.append(f"The port refuses {lost[reason]} drawn cases: {reason}")
         if lost.total() > judged and lost.total() + judged >= _FEWEST:
             self.result.problems.append(
                 f"{lost.total()} of {lost.total() + judged} drawn cases were discarded, most often "

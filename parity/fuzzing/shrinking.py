@@ -19,6 +19,8 @@ class Experiments:
     def __init__(self, trials: Trials, values: Values, outcome: Outcome) -> None:
         self.trials, self.space, self._like = trials, trials.subject.space, outcome
         self.seen: dict[str, tuple[Values, Outcome]] = {key_of(values): (values, outcome)}
+        self.is_unpadded = False
+        """Whether the fault is known to need no padding."""
         is_invariant = outcome.status == "breaks"
         self._invariants: Collection[str] = outcome.broken if is_invariant else ()
         rules = (*load_limits(trials.subject.declared.limits), *trials.settings.limits)
