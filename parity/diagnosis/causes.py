@@ -167,23 +167,27 @@ class Causes:
         scene = self._scene(nodes, patient, target) if target else None
         error = (scene.error if scene else math.inf) or math.inf
         is_worthwhile = not any(1 / _ALIKE < error / e < _ALIKE for e in self._misses[layer])
+        fits = patient.found.shape == patient.value.shape
+        is_nan = fits and bool(measure(patient.found, patient.value).non_finite)
         with one_thread():  # its threads would spin while NumPy works
-            mistake = scene and self._search.reproduced(scene, layer, is_worthwhile)
+            mistake = (
+                None if is_nan else scene and self._search.reproduced(scene, layer, is_worthwhile)
+            )
         if scene and mistake and (patient.is_repeatable or mistake.cause == "dropout"):
             place(scene, mistake)
             if mistake.cause == "weight-swapped" and nodes[-1] is not nodes[0]:
                 evidence = f"It calls {nodes[-1].name}, where the reference calls another layer."
                 return Diagnosis("wiring", evidence, "Call the cell that holds that one's weights.")
-            cause = mistake.cause if patient.found.shape == patient.value.shape else "shape"
+            cause = mistake.cause if fits else "shape"
             return Diagnosis(cause, mistake.evidence, mistake.fix)
         if not patient.is_repeatable:
             return cures.UNREPEATABLE
-        if patient.found.shape != patient.value.shape:
+        if not fits:
             return None
         if is_worthwhile and (found := cures.kernel(patient)):
             return found
         self._misses[layer].append(error)
-        if measure(patient.found, patient.value).non_finite:
+        if is_nan:
             return cures.non_finite(patient.heard.non_finite)
         return Diagnosis("unknown", self._pattern(patient, scene), "")
 

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from parity.diagnosis.rows import FewRows
 from parity.judging.measure import BLOCKED, measure
 from parity.records import Array, Value, Weight
 from parity.steps import Changes, Step, rerun
@@ -105,15 +106,19 @@ class Scene:
 
     def reproduces(self, changes: Changes, spills: bool = False) -> bool:
         """``spills``: the mistake moves padding, where the two sides may differ, to real tokens."""
-        result = self._outcome(changes)
-        if result is None:
+        if (result := self._outcome(changes, roughly=True)) is None:
             return False
-        if _size(self._residual(result)) <= 3 * self.tolerance:
-            hidden = self.value.hidden if result.shape == self.value.shape else None
-            if self._distance(result, hidden) <= self.tolerance:
-                return True
-        padded = self._padded_samples if spills else None
-        return padded is not None and self._distance(result, padded) <= self.tolerance
+        residual, hidden = self._residual(result), self.value.hidden
+        if not _size(residual) <= 3 * self.tolerance:
+            if not spills or (hidden := self._padded_samples) is None:
+                return False
+            is_padded = np.broadcast_to(hidden, result.shape).flat[self._places]
+            if not _size(residual[~is_padded]) <= 3 * self.tolerance:
+                return False
+        if self._few_rows and (result := self._outcome(changes)) is None:
+            return False
+        fits = result.shape == self.value.shape
+        return self._distance(result, hidden if fits else None) <= self.tolerance
 
     def _distance(self, result: Array, hidden: Array | None) -> float:
         made = Value(lambda: result, result.shape, self.value.floating, None, 0, -1, hidden=hidden)
@@ -139,7 +144,7 @@ class Scene:
         """
 
         def residual(place: float) -> Array:
-            result = self._outcome(changes(math.exp(place) if log else place))
+            result = self._outcome(changes(math.exp(place) if log else place), roughly=True)
             return np.array([np.inf]) if result is None else self._residual(result)
 
         if len(self._places) < _FEWEST_TO_FIT:
@@ -187,6 +192,8 @@ class Scene:
         judged = np.isfinite(self.port)
         if self.value.hidden is not None and self.port.shape == self.value.shape:
             judged &= ~self.value.hidden
+        if self._few_rows:
+            judged &= self._few_rows[1]
         places = np.flatnonzero(judged)
         if len(places) <= _SAMPLE:
             return places
@@ -198,9 +205,15 @@ class Scene:
         is_open = sample > BLOCKED
         return sample, is_open, _size(sample[is_open]) or 1.0
 
-    def _outcome(self, changes: Changes) -> Array | None:
+    @cached_property
+    def _few_rows(self) -> tuple[FewRows, Array] | None:
+        return FewRows.of(self.steps) if self.port.shape == self.target.shape else None
+
+    def _outcome(self, changes: Changes, roughly: bool = False) -> Array | None:
+        """``roughly``: it need only be right at the sampled elements."""
+        under = self._few_rows[0].result if roughly and self._few_rows else self.under
         try:
-            result = np.asarray(self.under(changes), order="C")
+            result = np.asarray(under(changes), order="C")
         except (RuntimeError, IndexError, ValueError):  # the later steps cannot take it
             return None
         if result.shape != self.port.shape:

@@ -114,6 +114,8 @@ def culprit_of(node: Node, charge: Charge, frame: Frame | None, limit: Bound) ->
         if not reasons:
             found, place = finding.measurement, finding.place or place
             diagnosis = diagnosis or finding.diagnosis
+        elif finding.cause == "unknown" and found and size(finding.measurement) < 3 * found.error:
+            continue  # the probe adds nothing
         aside = finding.diagnosis if finding.diagnosis is not diagnosis else None
         reasons.append((finding.cause, aside.evidence if aside else finding.sentence))
     reasons += charge.other

@@ -31,6 +31,13 @@ _ROUNDING = 0.3
 """Rounding makes no larger error."""
 
 
+def _small(scene: Scene) -> list[Step]:
+    """Without an attention's scores, which have their own diagnosers and may be huge."""
+    shapes = {a.products.shape[-2:] for a in scene.shared(attentions) if a.products and a.mixing}
+    largest = scene.target.value.size
+    return [s for s in scene.steps if s.shape[-2:] not in shapes or s.value.size <= largest]
+
+
 def bias(scene: Scene) -> Iterator[Mistake]:
     for step in scene.named("weight"):
         users = scene.users[step]
@@ -48,6 +55,15 @@ def axis(scene: Scene) -> Iterator[Mistake]:
         source, due = step.operands[0].value, step.arguments.get("dim")
         if not step.is_data or due is None or np.size(due) != 1:
             continue
+        heard = [x.reshape(source.shape) for x in scene.scores if x.size == source.size]
+        heard = heard if step.name == "softmax" else []
+        is_open = source > BLOCKED
+        if (
+            heard
+            and np.median(np.abs(heard[0] - source)[is_open])
+            > 10 * scene.limit * source[is_open].std()
+        ):
+            continue  # it went wrong before that
         place = int(np.ravel(due)[0]) % source.ndim
         for other in set(range(source.ndim)) - {place}:
             ours, theirs = other - source.ndim, place - source.ndim
@@ -56,11 +72,10 @@ def axis(scene: Scene) -> Iterator[Mistake]:
             )
             changes = {step: step.again(dim=other if isinstance(due, int) else [other])}
             yield Mistake("axis", evidence, f"Pass axis={theirs}.", changes)
-            for scores in scene.scores if step.name == "softmax" else ():
-                if scores.size == source.size:  # along another axis, the size of the mask matters
-                    masked = np.where(source <= BLOCKED, scores.reshape(source.shape), source)
-                    changes = {step: step.again({step.operands[0]: masked}, dim=other)}
-                    yield Mistake("axis", evidence, f"Pass axis={theirs}.", changes)
+            if heard:  # along another axis, the mask's size matters
+                masked = np.where(is_open, source, heard[0])
+                changes = {step: step.again({step.operands[0]: masked}, dim=other)}
+                yield Mistake("axis", evidence, f"Pass axis={theirs}.", changes)
 
 
 def selection(scene: Scene) -> Iterator[Mistake]:
@@ -98,7 +113,7 @@ def rounding(scene: Scene) -> Iterator[Mistake]:
     """A table or a result that has been through half precision."""
     if not scene.error < _ROUNDING:
         return
-    steps = [s for s in scene.steps if s.value.dtype == np.float32 and s.name not in MOVES]
+    steps = [s for s in _small(scene) if s.value.dtype == np.float32 and s.name not in MOVES]
     tables = [step for step in steps if not step.is_data and step.value.size > 1]
     used = [step for step in scene.steps if is_positional(step) and step.value.dtype == np.float32]
     used = [step for step in used if any(user.is_data for user in scene.users[step])]
@@ -118,7 +133,8 @@ def rounding(scene: Scene) -> Iterator[Mistake]:
 def constants(scene: Scene) -> Iterator[Mistake]:
     """Each number in the reference's code, fitted in turn."""
     inside = scene.shared(curved)
-    steps = [s for s in scene.named("mul", "div", "add", "pow") if is_float(s) and with_scalar(s)]
+    steps = [s for s in _small(scene) if s.name in ("mul", "div", "add", "pow") and is_float(s)]
+    steps = [step for step in steps if with_scalar(step)]
     for step in steps[-_MOST:]:
         found = with_scalar(step)
         if not found or abs(found[2]) > 1e8 or not (step in inside or factor_of(step)):

@@ -187,6 +187,8 @@ def count(scene: Scene) -> Iterator[Mistake]:
 
         term = masking.blocked[:, :1] * np.float32(-1e9)
         others = {1, heads // 2, heads // 4, heads * 2, heads * 4, width} - {0, heads}
+        for_each = masking.blocked.size // heads
+        others &= {scores.size // for_each for scores in scene.scores} or others
         for other in sorted(other for other in others if heads * width % other == 0):
             three = [_split(_merged(x), other) for x in parts]
             evidence = f"It has {other} heads; the reference has {heads}."

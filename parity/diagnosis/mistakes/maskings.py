@@ -17,7 +17,7 @@ SHUT = -50.0
 """Added to a score, this much leaves nothing after the softmax."""
 
 
-@dataclass
+@dataclass(eq=False)
 class Masking:
     attention: Attention
     logits: Step

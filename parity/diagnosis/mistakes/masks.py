@@ -19,6 +19,8 @@ from parity.steps import Changes
 def _heard(scene: Scene) -> Iterator[tuple[Masking, Array, Array, Pattern]]:
     """The port's scores, where they differ from the reference's in the mask alone."""
     for masking, scores in heard_scores(scene):
+        if masking not in scene.shared(_doubtful):
+            continue
         ours, is_open = scores - masking.unmasked <= SHUT, masking.judged
         leaks = masking.blocked & ~ours & masking.real & (softmax(scores, -1) > 1e-3)
         both = is_open & ~ours
@@ -40,8 +42,18 @@ def leaking(scene: Scene) -> Iterator[Mistake]:
         yield Mistake("attention-mask", found.evidence, found.fix, {scene.target: scene.port})
 
 
+def _doubtful(scene: Scene) -> list[Masking]:
+    """Not those that the port's own scores show to be right."""
+    right = [
+        masking
+        for masking, scores in heard_scores(scene)
+        if not (((scores - masking.unmasked <= SHUT) != masking.blocked) & masking.real).any()
+    ]
+    return [masking for masking in scene.shared(maskings) if masking not in right]
+
+
 def pattern(scene: Scene) -> Iterator[Mistake]:
-    for masking in scene.shared(maskings):
+    for masking in scene.shared(_doubtful):
         tried = [masking.blocked]
         for known in patterns(masking.blocked, masking.padding):
             if any((known.blocked == other).all() for other in tried):
@@ -55,7 +67,7 @@ def pattern(scene: Scene) -> Iterator[Mistake]:
 def strength(scene: Scene) -> Iterator[Mistake]:
     """The right pairs, too weakly blocked."""
     fix = "Add (1 - mask) * -1e9 to the scores before the softmax, or -1e4 in float16."
-    for masking in scene.shared(maskings):
+    for masking in scene.shared(_doubtful):
         blocked, padding = masking.blocked, masking.padding
         if not blocked.any():
             continue

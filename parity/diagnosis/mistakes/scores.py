@@ -25,11 +25,12 @@ def scale(scene: Scene) -> Iterator[Mistake]:
     for attention in scene.shared(attentions):
         if not (products := attention.products):
             continue
+        query = products.operands[0]
         due = abs(scale_of(scene, attention))
         _, heads, _, width = attention.part("query").shape
         usual = [1, width**-0.5, (heads * width) ** -0.5, 1 / width, width**0.5, heads**-0.5, due]
 
-        def scaled(value: float, step: Step = products, due: float = due) -> Changes:
+        def scaled(value: float, step: Step = query, due: float = due) -> Changes:
             return {step: step.value * (value / due)}
 
         found = scene.fit(scaled, usual, log=True)
