@@ -3,7 +3,8 @@
 import pytest
 
 from tests.catalogue import FAULTS
-from tests.zoo import culprits
+from tests.catalogue.subjects import compare
+from tests.zoo import culprits, tokens
 
 CASES = [
     pytest.param(fault, id=fault.name, marks=[pytest.mark.slow] * fault.subject.pretrained)
@@ -19,3 +20,19 @@ def test_a_fault_is_named_with_its_cause(fault):
     for culprit in result.culprits:
         assert culprit.cause in fault.causes, str(result)
         assert not fault.missing_words(culprit), str(result)
+
+
+LONG = ("key groups tiled", "rotary turns neighbouring", "window too wide", "scale that ignores")
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [fault for fault in FAULTS if fault.name.startswith(LONG)],
+    ids=lambda fault: fault.name,
+)
+def test_a_long_input_gives_the_same_cause(fault):
+    with fault.seeded() as (reference, port, _):
+        inputs = tokens("left", lengths=(130, 101))
+        result = compare(fault.subject, (reference, port, inputs), "float32")
+    assert sorted(culprits(result)) == fault.culprits, str(result)
+    assert {culprit.cause for culprit in result.culprits} == {fault.cause}, str(result)
