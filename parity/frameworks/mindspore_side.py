@@ -264,7 +264,7 @@ class MindSporeAdapter(Adapter):
         """The line of the user's code that is calling a cell now."""
         frame: FrameType | None = sys._getframe()
         while frame and frame.f_code.co_filename.startswith(_PLUMBING):
-            if frame.f_globals.get("__name__") == "parity.harness.cases":
+            if frame.f_globals.get("__name__") in ("parity.harness.cases", "parity.fuzzing.trials"):
                 return None  # beyond it lies only pytest or the command line
             frame = frame.f_back
         return frame and (frame.f_code.co_filename, frame.f_lineno)

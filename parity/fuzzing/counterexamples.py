@@ -53,8 +53,8 @@ def investigate(
     clearer = [outcome, verdict]
     for changes in distinct([kinds, taken]):
         roomy = space.changed(space.declared, changes)
-        if changes and roomy != values and experiments.fails(roomy):
-            clearer.insert(0, trials.examine(roomy))
+        if changes and experiments.fails(roomy):
+            clearer.insert(0, outcome if roomy == values else trials.examine(roomy))
             break
     best = min((each for each in clearer if each.failed), key=_doubt)
     if _told(best) != _told(verdict) and _doubt(best) <= _doubt(verdict):
