@@ -90,7 +90,7 @@ class Examination:
             result = verdict(causes.diagnose)
             if trace.origins:
                 result = verdict(causes.diagnose)
-        result.notes.extend(notes + kernel_notes(trace, drifting, environment.device))
+        result.notes.extend(notes + kernel_notes(trace, drifting, result))
         error = free.error or (compiled and compiled.final.error)
         if error and not any(culprit.cause == "shape" for culprit in result.culprits):
             raise error

@@ -118,6 +118,8 @@ class Value:
     hidden: Array | None = None
     """Broadcastable to ``shape``: true at the positions that the attention mask hides."""
     is_mask: bool = False
+    is_remade: bool = False
+    """Some step made it again of itself, as a clamp does that nothing reaches."""
     parts: tuple[Value, ...] = ()
     """The recorded values that it was cut or joined from, if it was not recorded itself."""
     cache: dict[str, Any] = field(default_factory=dict)
@@ -149,6 +151,8 @@ class Call:
     inputs: dict[Slot, Value] = field(default_factory=dict)
     outputs: dict[Slot, Value] = field(default_factory=dict)
     children: list[Call] = field(default_factory=list)
+    rates: list[float] = field(default_factory=list)
+    """Those that its own code gave to dropout functions."""
     start: int = 0
     """How many values had appeared when the call began."""
     end: int = 0

@@ -40,8 +40,8 @@ class Step:
 
     @cached_property
     def value(self) -> Array:
-        """What the reference computed. Do not write to it."""
-        return self.read() if self.read else self.again()
+        """What the reference computed. It may be the memory of a weight, so it is read-only."""
+        return read_only(self.read() if self.read else self.again())
 
     @property
     def shape(self) -> Shape:
@@ -74,6 +74,12 @@ class Step:
 
     def __repr__(self) -> str:
         return f"<Step {self.name} {self.shape}>"
+
+
+def read_only(array: Array) -> Array:
+    view = array.view()
+    view.flags.writeable = False
+    return view
 
 
 def _reached(steps: Iterable[Step]) -> Iterator[Step]:

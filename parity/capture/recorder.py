@@ -42,7 +42,8 @@ def record(
 ) -> Recording:
     recorder = _Recorder(reference, padding, close_up)
     arguments = feed.for_model(reference)
-    with reference.operators(recorder.operator) if close_up else nullcontext():
+    operators = reference.operators(recorder.operator) if close_up else nullcontext()
+    with operators, reference.hearing_dropout(recorder.dropout):
         result = reference.run(arguments, recorder)
     return recorder.finish(result)
 
@@ -88,6 +89,11 @@ class _Recorder:
 
     def abandon(self) -> None:
         self._open.pop()
+
+    def dropout(self, rate: float) -> None:
+        """A rate of 0 says nothing: code often passes that outside training."""
+        if self._open and rate:
+            self._open[-1].rates.append(rate)
 
     def operator(self, name: str, arguments: list[Any], result: Any) -> None:
         reference, close_up = self._reference, self._close_up
@@ -169,7 +175,10 @@ class _Recorder:
             if not (seen and seen() is tensor and stamp is not None and stamp == earlier and value):
                 if not (array := self._reference.to_numpy(tensor)).size:
                     continue
+                count = len(self._recording.values)
                 value = self._value(array, maker, (*label, *slot))
+                is_another = not provisional and not (seen and seen() is tensor)
+                value.is_remade |= is_another and value.time < count
                 self._tensors[id(tensor)] = (weakref.ref(tensor), stamp, value)
             # A module's boundary names a value alike in every block, inside the close-up or not.
             if not provisional and value in self._unlabelled:

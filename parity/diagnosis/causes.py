@@ -28,7 +28,7 @@ from parity.runs.focus import rerun
 from parity.runs.probing import Probe
 from parity.runs.trace import Site, Trace
 from parity.runs.treatments import Treatment
-from parity.steps import Step
+from parity.steps import Step, read_only
 
 _MOST_FAULTS = 2
 """How many of a culprit's wrong tensors are examined."""
@@ -205,7 +205,7 @@ class Causes:
         value, limits = patient.value, self._bench.limits
         return Scene(
             target,
-            patient.found,
+            read_only(patient.found),
             value,
             limits.noise if patient.limit.absolute else patient.limit.value,
             self._at_hand(value) if value.content >= 0 else [],
@@ -222,7 +222,7 @@ class Causes:
     def _at_hand(self, value: Value) -> list[tuple[str, Array]]:
         values = self._bench.recording.values[max(self._now - _RECENT, 0) : self._now + 1]
         others = (other for other in reversed(data(values)) if other.content != value.content)
-        return [(_name_of(other), other.load()) for other in others]
+        return [(_name_of(other), read_only(other.load())) for other in others]
 
     @cached_property
     def _steps(self) -> dict[Value, Step]:

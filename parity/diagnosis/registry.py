@@ -67,7 +67,9 @@ class Search:
         self, scene: Scene, diagnoser: Diagnoser, evidence: str | None = None
     ) -> Mistake | None:
         try:
-            for mistake in diagnoser(scene):
+            for mistake in diagnoser(scene) or ():
+                if not isinstance(mistake, Mistake):
+                    raise UsageError(f"It must yield parity.Mistake objects, not {mistake!r}.")
                 is_due, spills = (
                     evidence in (None, mistake.evidence),
                     mistake.cause in _SPILLING,

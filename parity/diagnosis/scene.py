@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, TypeVar
@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from parity.diagnosis.rows import FewRows
+from parity.errors import UsageError
 from parity.judging.measure import BLOCKED, measure
 from parity.records import Array, Value, Weight
 from parity.steps import Changes, Step, rerun
@@ -34,6 +35,14 @@ class Mistake:
     fix: str
     changes: Changes
     """The results that these steps of the reference would have under the mistake."""
+
+    def __post_init__(self) -> None:
+        if not all(isinstance(text, str) for text in (self.cause, self.evidence, self.fix)):
+            raise UsageError("A Mistake's cause, evidence and fix must be text.")
+        if not isinstance(self.changes, Mapping) or not all(
+            isinstance(s, Step) for s in self.changes
+        ):
+            raise UsageError("A Mistake's changes must map steps of the scene to arrays.")
 
 
 @dataclass(eq=False)

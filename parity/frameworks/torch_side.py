@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import cache, partial
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -147,6 +148,20 @@ class TorchAdapter(Adapter):
     def operators(self, listener: OperatorListener, attributes: bool = False) -> TorchFunctionMode:
         """A context in which the listener hears of every operator, and if asked of ``x.T`` too."""
         return _Operators(listener, attributes)
+
+    @contextmanager
+    def hearing_dropout(self, heard: Callable[[float], None]) -> Iterator[None]:
+        """Tell of the rate of each call of a dropout function, however it was imported."""
+
+        def hearing(function: Any, given: Any, rate: float, *rest: Any) -> Any:
+            heard(rate)
+            return function(given, rate, *rest)
+
+        with ExitStack() as undo:
+            for name in ("dropout", "dropout_", "feature_dropout", "feature_dropout_"):
+                function = partial(hearing, getattr(torch._VF, name))
+                undo.enter_context(patch.object(torch._VF, name, function))
+            yield
 
     def memory(self) -> list[range]:
         """The addresses of the weights."""

@@ -6,6 +6,7 @@ In inference mode torch shows each operator whole and under one name, however th
 from __future__ import annotations
 
 import copy
+import warnings
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -20,7 +21,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from parity.frameworks.torch_side import TorchAdapter, to_numpy
 from parity.records import Array, Node
-from parity.steps import Origin, Step
+from parity.steps import Origin, Step, read_only
 
 _Geometry = tuple[tuple[int, ...], tuple[int, ...], int]
 _PRODUCTS = ("linear", "matmul", "bmm", "mm", "addmm", "baddbmm", "einsum")
@@ -48,8 +49,10 @@ def operator(name: str, *arguments: Any, **settings: Any) -> Array:
 def _given(argument: Any) -> Any:
     if isinstance(argument, np.ndarray | np.floating):
         array = np.asarray(argument)
-        is_usable = array.flags.writeable and min(array.strides, default=0) >= 0
-        return torch.from_numpy(array if is_usable else array.copy())
+        array = array if min(array.strides, default=0) >= 0 else array.copy()
+        with warnings.catch_warnings():  # that it is read-only; a writing operator gets a copy
+            warnings.simplefilter("ignore")
+            return torch.from_numpy(array)
     if isinstance(argument, list):
         return list(map(_given, argument))
     return torch.device("cpu") if isinstance(argument, torch.device) else argument
@@ -193,7 +196,7 @@ class Tracer(TorchDispatchMode):
         """Copy the results that a write to this tensor would change."""
         for reader in self._readers.pop(_address(tensor), ()):
             if step := reader():
-                step.value = step.value.copy()
+                step.value = read_only(step.value.copy())
 
 
 def _address(tensor: Any) -> int:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -32,7 +33,7 @@ class _Rates:
 
     def of(self, node: Node, rank: int = 3) -> float | None:
         """None for a part that is no dropout."""
-        if node.children or node.weights or "drop" not in node.kind.__name__.lower():
+        if node.children or node.weights or not _heeds_mode(node.kind, self._model.method):
             return None
         key = (node.kind, *self.numbers(node).items())
         if key not in self._known:
@@ -54,13 +55,20 @@ class _Rates:
         try:
             part.training = True
             kept = model.to_numpy(part(model.from_numpy(np.ones(_SHAPE[:rank], np.float32))))
-        except Exception:  # it takes more than one tensor
-            return None
+        except Exception:  # it takes more than one tensor, or this device lacks its kernel
+            rate = vars(part).get("p")
+            return rate if isinstance(rate, float) else None
         finally:
             part.training = before
         gain = float(kept.max())
         is_dropout = np.isin(kept, (0, gain)).all() and (gain > 1 or kept.min() == gain)
         return (1 - 1 / gain if gain else 1.0) if is_dropout else None
+
+
+@cache
+def _heeds_mode(kind: type, method: str) -> bool:
+    code = getattr(getattr(kind, method, None), "__code__", None)
+    return "drop" in kind.__name__.lower() or "training" in getattr(code, "co_names", ())
 
 
 def rate_findings(
@@ -83,7 +91,8 @@ def rate_findings(
             is_sound = site and not site.failure
             unpaired = [rate] if is_sound else []
         elif node.builtin:
-            unpaired = list(ours.stated([node])) if frame.counterparts else []
+            is_alone = frame.counterparts and all(ours.of(part) is None for part in node.children)
+            unpaired = list(ours.stated([node])) if is_alone else []
         else:
             unpaired = trace.rates.get(id(bench.port.parts[node]), [])
         takes_scores = node.builtin and (rate is None or (site and len(site.item.shape) == 4))
@@ -101,25 +110,29 @@ def _rates_around(
     frame: Frame, theirs: _Rates, called: Mapping[Node, list[Call]], takes_scores: bool
 ) -> set[float]:
     """What the rate may be, where no module of the reference takes the same tensor."""
-    around = next((f.counterparts for f in frame.lineage() if f.span and f.counterparts), [])
-    nodes = [node for call in around[:1] for node in call.node.walk()]
-    rates = {node: rate for node in nodes if (rate := theirs.of(node)) is not None}
-    unseen = theirs.stated(nodes) | {rate for node, rate in rates.items() if not called.get(node)}
-    if takes_scores:  # a fused attention is given its rate, and calls no module
-        return unseen
-    every = unseen | set(rates.values())
-    return every if any(every) else set()
+    for outer in (outer for outer in frame.lineage() if outer.span and outer.counterparts):
+        nodes = list(outer.counterparts[0].node.walk())
+        rates = {node: rate for node in nodes if (rate := theirs.of(node)) is not None}
+        calls = (call for node in nodes if node not in rates for call in called.get(node, ()))
+        unseen = theirs.stated(nodes) | {rate for call in calls for rate in call.rates}
+        unseen |= {rate for node, rate in rates.items() if not called.get(node)}
+        if takes_scores:  # a fused attention is given its rate, and calls no module
+            return unseen
+        if every := unseen | set(rates.values()):
+            return every if any(every) else set()
+    return set()
 
 
 def _on_one_value(
     group: list[tuple[Frame, float]], takers: list[Call], theirs: _Rates
 ) -> Iterator[tuple[Node, Finding]]:
     due = [rate for call in takers if (rate := theirs.of(call.node)) is not None]
+    beside = [rate for call in takers if call.parent for rate in call.parent.rates]
     kept = [math.prod(1 - rate for rate in rates) for rates in ([r for _, r in group], due)]
     if abs(kept[0] - kept[1]) > _SAME:
         for frame, rate in group:
             is_spare = not rate and len(group) > len(due)
-            if not is_spare and not any(abs(rate - other) <= _SAME for other in due):
+            if not is_spare and not any(abs(rate - other) <= _SAME for other in due + beside):
                 yield frame.node, _finding(frame, rate, max(due))
 
 

@@ -20,7 +20,7 @@ def locate(
     """Where the cell was built if it is the framework's or its weights are wrong; else its code."""
     if node.builtin or weights:
         place = _built_at(node) or (frame and frame.called_at)
-        return place or _defined_at(node)
+        return place or (None if node.builtin else _defined_at(node))
     if handed_over and handed_over.side == "input" and handed_over.supplier is frame:
         return handed_over.frame.called_at
     return _defined_at(node)

@@ -84,7 +84,7 @@ def lone_weights(
         alike = [
             each.cell for each in found if each.side == "port" and each.weight.size == weight.size
         ]
-        around = [c for c in alike if c and any(cell in c.walk() for cell in cells)]
+        around = [c for c in alike if c and set(cells).intersection(c.walk())]
         for cell in parts or around or cells:
             found.append(LoneWeight(weight, "reference", cell, missing, lines))
     return found

@@ -119,7 +119,7 @@ def _finding(finding: Finding) -> Iterator[str]:
         last.append(f"In the reference: {culprit.reference_path}.")
     if culprit.different_behaviour:
         last.append("This is different behaviour, not rounding.")
-    if culprit.passing_limit is not None and not culprit.different_behaviour:
+    if culprit.passing_limit is not None and culprit.passing_limit < DIFFERENT_BEHAVIOUR:
         last.append(f"A limit of {culprit.passing_limit:.1e} would have passed.")
     if last:
         yield f"    {' '.join(last)}"

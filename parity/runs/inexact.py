@@ -118,10 +118,12 @@ def _limit_at(bench: Bench, site: Site) -> Bound:
     return bench.limits.accumulated(site.frame.node, site.item.cell, value=value)
 
 
-def kernel_notes(trace: Trace, drifting: Launch | None, device: str) -> list[str]:
+def kernel_notes(trace: Trace, drifting: Launch | None, result: Result) -> list[str]:
     groups: dict[str, list[tuple[str, Launch]]] = defaultdict(list)
+    guilty, device = {culprit.path for culprit in result.culprits}, result.environment.device
     for site, kernel in trace.inexact:
-        groups[kernel.name].append((site.item.cell.path if site.item.cell else "", kernel))
+        if (path := site.item.cell.path if site.item.cell else "") not in guilty:
+            groups[kernel.name].append((path, kernel))
     if drifting and not groups:
         groups[drifting.name].append(("", drifting))
     return [

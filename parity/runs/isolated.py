@@ -188,6 +188,9 @@ class _Isolation:
         for seen in sightings:
             self._checker.finish(seen)
             seen.site.dtype = port.dtype_of(seen.tensor)
+            item = seen.item
+            item.is_remade |= item.holder not in (0, id(seen.tensor))
+            item.holder = id(seen.tensor)
             if seen.site.failure:
                 self._last_failure = seen.site.index
         for seen in sightings:
@@ -205,6 +208,7 @@ class _Isolation:
             shared = site.is_shared(self.trace.plan.overwrite) and not widen
             if not (shared and port.rebind(seen.tensor, new)):
                 swapped[site.slot] = new
+                seen.item.holder = id(new)
         return trees.rebuild(tree, lambda slot, leaf: swapped.get(slot, leaf)) if swapped else tree
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from parity.frameworks.adapter import invoke
 from parity.judging.measure import measure
 from parity.pairing.layouts import View
-from parity.records import Array, Call, Shape, Value, Weight
+from parity.records import Array, Call, Node, Shape, Value, Weight
 from parity.result import Bound, Measurement
 from parity.runs.bench import Bench
 from parity.runs.trace import Frame, Trace
@@ -46,9 +46,9 @@ class Probe:
     def limit(self) -> Bound:
         return self.bench.limits.own(self.frame.node, value=self._views[1].value)
 
-    def due(self) -> Value:
+    def due(self, given: Array | None = None) -> Value:
         reference = self.reference
-        tensor = reference.from_numpy(self.given, reference.dtype)
+        tensor = reference.from_numpy(self.given if given is None else given, reference.dtype)
         array = reference.to_numpy(reference.parts[self.call.node](tensor))
         return Value(lambda: array, array.shape, True, self.call, 0, -1)
 
@@ -87,14 +87,20 @@ def failed_probes(
     bench: Bench, trace: Trace, reference: TorchAdapter
 ) -> Iterator[tuple[Probe, Measurement]]:
     """At most one for each cell."""
-    frames = {frame.node: frame for frame in reversed(trace.frames) if _is_simple(frame)}
-    for frame in reversed(frames.values()):
-        if not (call := _counterpart(frame)) or bench.limits.own(frame.node).absolute:
+    tried, failed = set[tuple[Node, Node]](), set[Node]()
+    for frame in filter(_is_simple, trace.frames):
+        call = None if frame.node in failed else _counterpart(frame)
+        if not call or (frame.node, call.node) in tried or bench.limits.own(frame.node).absolute:
             continue
+        tried.add((frame.node, call.node))
         is_norm = bool(call.weights) or "norm" in call.node.kind.__name__.lower()
+        made = frame.outputs[0]
+        if not is_norm and (made.item.is_remade or (made.view and made.view.value.is_remade)):
+            continue  # either side may finish the activation outside it
         for spread in _NORM_SPREADS if is_norm else _ACTIVATION_SPREADS:
             probe = Probe(bench, reference, frame, call, _shape(frame, call), spread)
             if found := _failure(probe):
+                failed.add(frame.node)
                 yield probe, found
                 break
 
@@ -127,12 +133,13 @@ def _agree_on_a_slice(probe: Probe) -> bool:
 
 
 def _reference_fails_too(probe: Probe, found: Measurement) -> bool:
-    """In half precision, its own code may overflow on such input."""
+    """Its own code may be ill-conditioned on such input, or overflow in half precision."""
     from parity.frameworks.torch_steps import in_half
 
     dtype = probe.frame.inputs[0].dtype
     if "float16" not in dtype:
-        return False
+        nudged = probe.due(probe.given * np.float32(1 + 2**-23)).load()
+        return 4 * measure(nudged, probe.due()).error >= found.error
     theirs = in_half(probe.reference.parts[probe.call.node], probe.given, dtype)
     return 3 * measure(theirs, probe.due()).error >= found.error
 

@@ -69,6 +69,10 @@ class Item:
     replaces: Item | None = None
     """The wrong tensor in whose place it was put."""
     checksum: bytes = b""
+    holder: int = 0
+    """The id of the tensor that last held it."""
+    is_remade: bool = False
+    """Some step made it again of itself, as a clamp does that nothing reaches."""
     limit: Bound | None = None
     """Set where an inexact kernel accounts for an error over the usual limit."""
 

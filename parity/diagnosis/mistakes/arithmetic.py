@@ -208,5 +208,6 @@ def dropout(scene: Scene) -> Iterator[Mistake]:
 
 def live_dropout(rate: float) -> tuple[str, str]:
     """The evidence and the fix."""
-    evidence = f"It drops {rate:.0%} of the elements in evaluation mode."
+    percent = float(f"{rate * 100:.2g}")
+    evidence = f"It drops {percent:g}% of the elements in evaluation mode."
     return evidence, "Use nn.Dropout(p=...), or pass training=self.training to ops.dropout."
