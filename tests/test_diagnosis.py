@@ -104,6 +104,26 @@ def test_a_diagnoser_that_raises_costs_a_note_and_no_result():
     assert "oops" in result.notes[0]
 
 
+@pytest.mark.parametrize(
+    ("diagnoser", "words"),
+    [
+        (lambda scene: scene.named("weight")[0].value.fill(0), "read-only"),
+        (lambda scene: scene.port.fill(0), "read-only"),
+        (lambda scene: ["a guess"], "must yield parity.Mistake objects"),
+        (lambda scene: [parity.Mistake("x", 1, "", {})], "must be text"),
+        (lambda scene: [parity.Mistake("x", "", "", {"relu": X})], "must map steps"),
+    ],
+)
+def test_a_careless_diagnoser_harms_nothing(diagnoser, words):
+    reference = module(lambda s, x: s.a(x), a=tnn.Linear(16, 16))
+    before = reference.a.weight.clone()
+    port = cell(lambda s, x: s.a(x), a=copy(nn.Dense(16, 16), reference.a, transpose=True))
+    result = parity.compare(reference, port, (X,), diagnosers=[diagnoser])
+    assert only(result).cause == "weight-transposed"
+    assert words in result.notes[0]
+    assert torch.equal(before, reference.a.weight)
+
+
 def test_an_installed_diagnoser_is_tried(monkeypatch):
     points = [
         EntryPoint("absent", "no_such_module:diagnoser", registry.GROUP),

@@ -182,3 +182,62 @@ def test_an_inexact_kernel_passes_in_a_graph():
     assert result.passed, str(result)
     assert result.notes[-1].startswith("kernel:")
     assert ms.get_context("mode") == ms.PYNATIVE_MODE
+
+
+def dropping(theirs, ours, **parts):
+    """The first dropout is a function in the reference, and a later one is a module."""
+    reference = module(
+        lambda s, x: s.d(s.b(theirs(s, s.a(x)))),
+        a=tnn.Linear(16, 16),
+        b=tnn.Linear(16, 8),
+        d=tnn.Dropout(0.1),
+        **parts,
+    )
+    port = cell(
+        lambda s, x: s.d(s.b(s.f(s.a(x)))),
+        a=dense(reference.a),
+        f=ours,
+        b=dense(reference.b),
+        d=nn.Dropout(p=0.1),
+    )
+    return reference, port, (X,)
+
+
+@pytest.mark.parametrize(("rate", "due"), [(0.4, []), (0.6, ["f"])])
+def test_the_rate_of_a_function_in_the_reference_counts(rate, due):
+    def theirs(s, x):
+        return torch.nn.functional.dropout(x, 0.4, s.training)
+
+    assert culprits(parity.compare(*dropping(theirs, nn.Dropout(p=rate)))) == due
+
+
+class StochasticDepth(tnn.Module):
+    def forward(self, x):
+        return x * torch.empty(len(x), 1, 1).bernoulli_(0.8) / 0.8 if self.training else x
+
+
+@pytest.mark.parametrize(("rate", "due"), [(0.2, []), (0.3, ["f"])])
+def test_a_dropout_by_another_name_is_measured(rate, due):
+    models = dropping(lambda s, x: s.f(x), nn.Dropout(p=rate), f=StochasticDepth())
+    assert culprits(parity.compare(*models)) == due
+
+
+def test_a_shared_cell_is_probed_against_each_counterpart():
+    reference = module(
+        lambda s, x: s.g(s.a(s.f(x / 4))), f=tnn.ReLU(), a=tnn.Linear(16, 16), g=tnn.ReLU6()
+    )
+    port = cell(lambda s, x: s.f(s.a(s.f(x / 4))), f=nn.ReLU(), a=dense(reference.a))
+    assert culprits(parity.compare(reference, port, (X,))) == ["f"]
+
+
+def test_an_activation_that_either_side_finishes_outside_its_cell_passes():
+    parts = {"a": tnn.Linear(16, 16), "b": tnn.Linear(16, 8)}
+    whole = module(lambda s, x: s.b(s.f(s.a(x / 4))), f=tnn.ReLU6(), **parts)
+    split = module(lambda s, x: s.b(s.f(s.a(x / 4)).clamp(max=6)), f=tnn.ReLU(), **parts)
+    for reference, ours, top in ((whole, nn.ReLU(), 6.0), (split, nn.ReLU6(), None)):
+        port = cell(
+            lambda s, x, top=top: s.b(s.f(s.a(x / 4)).clamp(max=top) if top else s.f(s.a(x / 4))),
+            f=ours,
+            **{name: dense(part) for name, part in parts.items()},
+        )
+        assert parity.compare(reference, port, (X,))
