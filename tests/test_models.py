@@ -243,9 +243,14 @@ def test_cached_steps_give_the_full_pass(declared):
 DYNAMIC = replace(llama.PORT, config=with_rope(ROPES["dynamic"], max_position_embeddings=8))
 
 
+NIGHTLY = [pytest.mark.nightly]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "declared", [gpt2.LM, qwen2.PORT, DYNAMIC, t5.FLAN], ids=lambda port: port.name
+    "declared",
+    [DYNAMIC, *(pytest.param(port, marks=NIGHTLY) for port in (gpt2.LM, qwen2.PORT, t5.FLAN))],
+    ids=lambda port: port.name,
 )
 def test_compiled_steps_give_the_same_numbers(declared, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -268,7 +273,11 @@ PRETRAINED = [
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("declared", "path", "wrong"), PRETRAINED, ids=[port.name for port, *_ in PRETRAINED]
+    ("declared", "path", "wrong"),
+    [
+        pytest.param(*case, id=case[0].name, marks=NIGHTLY * (number > 1))
+        for number, case in enumerate(PRETRAINED)
+    ],
 )
 def test_checkpoints_pass_and_one_wrong_activation_is_the_only_culprit(declared, path, wrong):
     models = Case(declared, pretrained=True).build()
@@ -276,7 +285,7 @@ def test_checkpoints_pass_and_one_wrong_activation_is_the_only_culprit(declared,
     assert not [layer for layer in result.unpaired if layer.type != "Dropout"]
     dict(models[1].cells_and_names())[path].act = wrong()
     result = parity.compare(*models, limits=declared.limits, excuse=declared.excuse)
-    assert culprits(result) == [f"{path}.act"]
+    assert [(c.path, c.cause) for c in result.culprits] == [(f"{path}.act", "activation")]
 
 
 class ExactRotary(nn.Cell):
