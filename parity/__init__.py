@@ -41,8 +41,9 @@ if TYPE_CHECKING:
     from parity.migration.mapping import WeightMapping
     from parity.report.storage import load_results
     from parity.result import Culprit, Finding, Layer, Measurement, Result
+    from parity.training.declaration import Training
 
-__version__ = "0.4.0"
+__version__ = "0.5.0"
 
 __all__ = [
     "AttentionCase",
@@ -68,6 +69,7 @@ __all__ = [
     "Result",
     "Scene",
     "Text",
+    "Training",
     "TranslatedConfig",
     "UsageError",
     "WeightDifferences",
@@ -113,6 +115,7 @@ _HOMES = {
     "migration.mapping": "WeightMapping",
     "report.storage": "load_results",
     "result": "Culprit Finding Layer Measurement Result",
+    "training.declaration": "Training",
 }
 """The module of each name that is not in ``errors``."""
 

@@ -6,12 +6,12 @@ import argparse
 import sys
 import traceback
 from collections.abc import Sequence
+from importlib import import_module
+from pkgutil import iter_modules
 
-from parity import __version__
-from parity.commands import COULD_NOT_RUN, attention, check, config, convert, doctor, fuzz, weights
+from parity import __version__, commands
+from parity.commands import COULD_NOT_RUN
 from parity.errors import ParityError
-
-_COMMANDS = (attention, check, config, convert, doctor, fuzz, weights)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -32,6 +32,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"parity {__version__}")
     subparsers = parser.add_subparsers(dest="command", required=True)
-    for command in _COMMANDS:
+    for module in iter_modules(commands.__path__):
+        command = import_module(f"{commands.__name__}.{module.name}")
         command.add_parser(subparsers).set_defaults(run=command.run)
     return parser

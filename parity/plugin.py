@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 OUTCOME = pytest.StashKey[dict[str, Any]]()
 """Where a test leaves its case's name and result, as plain data that xdist can carry."""
+SECTIONS = pytest.StashKey[list[dict[str, Any]]]()
+"""The same for the sections that it adds to the report."""
 FUZZED = "parity-fuzz"
 """The user property in which a fuzz test leaves its line for the summary."""
 
@@ -78,6 +80,8 @@ def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, Any, Any]:
     report = yield
     if report.when == "call" and OUTCOME in item.stash:
         report.parity = item.stash[OUTCOME]
+    if report.when == "call" and SECTIONS in item.stash:
+        report.parity_sections = item.stash[SECTIONS]
     return report
 
 
@@ -85,29 +89,35 @@ class _Summary:
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
         self._outcomes: list[dict[str, Any]] = []
+        self._sections: list[dict[str, Any]] = []
         self._lines: list[str] = []
         self._fuzzed: set[str] = set()
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if outcome := getattr(report, "parity", None):
             self._outcomes.append(outcome)
+        self._sections += getattr(report, "parity_sections", ())
         self._fuzzed.update(str(line) for name, line in report.user_properties if name == FUZZED)
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        if not self._outcomes:
+        if not self._outcomes and not self._sections:
             return
-        from parity.report.storage import NotRun, from_plain, save_results
+        from parity.report.run import NotRun, Run
+        from parity.report.sections import Section
+        from parity.report.storage import from_plain, save_run
         from parity.report.text import summary_table
+        from parity.result import Result
 
         outcomes = sorted(self._outcomes, key=lambda outcome: outcome["name"])
-        results = from_plain([outcome["result"] for outcome in outcomes if "result" in outcome])
+        results = [from_plain(Result, o["result"]) for o in outcomes if "result" in o]
+        sections = [from_plain(Section, section) for section in self._sections]
         not_run = [NotRun(o["name"], o["error"]) for o in outcomes if "result" not in o]
         self._lines = summary_table(results, [case.name for case in not_run])
         config = self._config
         folder = config.option.parity_reports or config.rootpath / "reports"
         path = Path(config.invocation_params.dir, folder, RESULTS_FILE)
         try:
-            save_results(path, results, not_run)
+            save_run(path, Run(results, not_run, sections))
             self._lines.append(f"Results: {path}")
         except ParityError as error:
             self._lines.append(str(error))

@@ -180,7 +180,7 @@ def test_a_result_comes_back_whole_from_strict_json(tmp_path):
     result = parity.compare(module(lambda s, x: x * 1), cell(lambda s, x: ops.sqrt(x)), (X,))
     result.save_json(tmp_path / "nan.json")
     document = json.loads((tmp_path / "nan.json").read_text(), parse_constant=pytest.fail)
-    assert (document["version"], document["passed"]) == (3, False)
+    assert (document["version"], document["passed"]) == (4, False)
     assert parity.load_results(tmp_path / "nan.json")[0].culprits[0].error == np.inf
 
 
@@ -209,7 +209,7 @@ def test_results_of_format_version_3_still_open():
     [
         (lambda text: text[:200], "not whole JSON"),
         (lambda text: "[]", "not a file of parity results"),
-        (lambda text: text.replace('"version": 3', '"version": 4'), "version 4.*Upgrade"),
+        (lambda text: text.replace('"version": 4', '"version": 5'), "version 5.*Upgrade"),
         (lambda text: text.replace('"layers"', '"slayer"'), "damaged at results.0.layers"),
     ],
 )

@@ -45,7 +45,8 @@ def run(arguments: argparse.Namespace) -> int:
     from parity.harness.cases import Settings, cases_of
     from parity.harness.registry import find_ports
     from parity.harness.selection import is_source, smoke_port, source_cases
-    from parity.report.storage import NotRun, save_results
+    from parity.report.run import NotRun
+    from parity.report.storage import save_results
     from parity.report.text import summary_table
 
     likely = bool(arguments.port or arguments.smoke)

@@ -17,6 +17,7 @@ from parity.judging.limits import Excuses, Limits
 from parity.migration.mapping import Rules, WeightMapping
 from parity.pairing.explicit import PathMapping
 from parity.records import Array
+from parity.training.declaration import Training
 
 
 @dataclass(frozen=True)
@@ -76,6 +77,8 @@ class Port:
     """The ``model_type`` values that lead to this port. By default, its reference's."""
     fuzz: Fuzz | Literal[False] | None = None
     """What to draw, beyond or within what the config suggests. False leaves out the fuzz suite."""
+    training: Training | Literal[False] | None = None
+    """Its loss, optimizers and data, where they are not the usual. False: it is never trained."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not self.name:
@@ -104,6 +107,8 @@ class Port:
             raise UsageError(f"Port {self.name!r}: decoder must be a parity.Decoder, or False.")
         if self.fuzz is not False and not isinstance(self.fuzz, Fuzz | None):
             raise UsageError(f"Port {self.name!r}: fuzz must be a parity.Fuzz, or False.")
+        if self.training is not False and not isinstance(self.training, Training | None):
+            raise UsageError(f"Port {self.name!r}: training must be a parity.Training, or False.")
         self._settle_configs()
 
     def _settle_configs(self) -> None:

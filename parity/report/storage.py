@@ -5,61 +5,60 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
-from datetime import datetime, timezone
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from parity.errors import UsageError
 from parity.files import write_text
+from parity.report.run import NotRun, Run
 from parity.result import Result
 
 FORMAT = "parity-results"
-VERSION = 3
+VERSION = 4
 """Each version only adds fields that have defaults, so the earlier ones read as they are."""
 
-
-@dataclass(frozen=True)
-class NotRun:
-    """A case that ended in an error and so has no result."""
-
-    name: str
-    message: str
+_Record = TypeVar("_Record")
 
 
 @cache
-def _codec() -> TypeAdapter[list[Result]]:
-    return TypeAdapter(list[Result], config=ConfigDict(ser_json_inf_nan="strings"))
+def _codec(kind: Any) -> TypeAdapter[list[Any]]:
+    return TypeAdapter(list[kind], config=ConfigDict(ser_json_inf_nan="strings"))
 
 
-def to_plain(result: Result) -> dict[str, Any]:
-    """The result as strict JSON's values: NaN and the infinities become strings."""
-    return {"passed": result.passed, **json.loads(_codec().dump_json([result]))[0]}
+def to_plain(record: Any) -> dict[str, Any]:
+    """A record as strict JSON's values: NaN and the infinities become strings."""
+    kind: Any = type(record)
+    plain: dict[str, Any] = json.loads(_codec(kind).dump_json([record]))[0]
+    return {"passed": record.passed, **plain} if isinstance(record, Result | Run) else plain
 
 
-def from_plain(plain: Any) -> list[Result]:
-    return _codec().validate_python(plain)
+def from_plain(kind: type[_Record], plain: Any) -> _Record:
+    record: _Record = _codec(kind).validate_python([plain])[0]  # type: ignore[arg-type]
+    return record
+
+
+def save_run(path: str | os.PathLike[str], run: Run) -> None:
+    document = {"format": FORMAT, "version": VERSION, **to_plain(run)}
+    for plain, result in zip(document["results"], run.results, strict=True):
+        plain["passed"] = result.passed
+    write_text(path, json.dumps(document, allow_nan=False), "the results")
 
 
 def save_results(
     path: str | os.PathLike[str], results: Sequence[Result], not_run: Sequence[NotRun] = ()
 ) -> None:
-    document = {
-        "format": FORMAT,
-        "version": VERSION,
-        "created": datetime.now(timezone.utc).isoformat(timespec="seconds"),
-        "passed": not not_run and all(result.passed for result in results),
-        "not_run": [vars(case) for case in not_run],
-        "results": [to_plain(result) for result in results],
-    }
-    write_text(path, json.dumps(document, allow_nan=False), "the results")
+    save_run(path, Run(list(results), list(not_run)))
 
 
 def load_results(path: str | os.PathLike[str]) -> list[Result]:
     """Read the results that a run or `Result.save_json` wrote."""
+    return load_run(path).results
+
+
+def load_run(path: str | os.PathLike[str]) -> Run:
     try:
         document = json.loads(Path(path).read_bytes())
     except OSError as error:
@@ -74,8 +73,8 @@ def load_results(path: str | os.PathLike[str]) -> list[Result]:
             f"version {VERSION}. Upgrade parity."
         )
     try:
-        return from_plain(document.get("results"))
+        return from_plain(Run, {"results": None, **document})
     except ValidationError as error:
         first = error.errors()[0]
-        place = ".".join(map(str, first["loc"]))
-        raise UsageError(f"{path} is damaged at results.{place}: {first['msg']}.") from None
+        place = ".".join(map(str, first["loc"][1:]))
+        raise UsageError(f"{path} is damaged at {place}: {first['msg']}.") from None

@@ -12,7 +12,8 @@ from parity.fuzzing.pins import folder_of, pins_in
 from parity.harness.cases import Case, Settings
 from parity.harness.selection import select_cases
 from parity.options import check_profile
-from parity.plugin import OUTCOME, settings_of
+from parity.plugin import OUTCOME, SECTIONS, settings_of
+from parity.report.sections import Section
 from parity.report.storage import to_plain
 from parity.result import Result
 
@@ -73,6 +74,12 @@ def _is_fuzzed(case: Case, config: pytest.Config) -> bool:
         return is_on or bool(pins_in(folder_of(case.port, config.rootpath), case.port.name))
     except ParityError as error:
         raise pytest.UsageError(str(error)) from None
+
+
+@pytest.fixture
+def exhibit(request: pytest.FixtureRequest) -> Callable[[Section], None]:
+    """Adds a section to the report, whether or not the test goes on to pass."""
+    return lambda section: request.node.stash.setdefault(SECTIONS, []).append(to_plain(section))
 
 
 @pytest.fixture

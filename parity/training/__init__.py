@@ -1,0 +1,1 @@
+"""Training: gradients, optimizers, loss curves, mixed precision and data."""
