@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from parity.conversion.differences import WeightDifferences
     from parity.conversion.writing import Conversion
     from parity.diagnosis.scene import Mistake, Scene
+    from parity.emulation.emulating import emulate_missing_kernels
     from parity.errors import (
         CheckpointError,
         ConfigError,
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
     from parity.generating import generate
     from parity.generation.declaration import Decoder
     from parity.generation_comparison import compare_generation
+    from parity.gradient_comparison import compare_gradients
     from parity.harness.converting import convert
     from parity.harness.port import Port, Text
     from parity.harness.routing import translate_config
@@ -39,6 +41,8 @@ if TYPE_CHECKING:
     from parity.judging.limits import Excuses, Limit
     from parity.loading import load_weights
     from parity.migration.mapping import WeightMapping
+    from parity.ranks.comparison import compare_ranks
+    from parity.recordings.making import record
     from parity.report.storage import load_results
     from parity.result import Culprit, Finding, Layer, Measurement, Result
     from parity.training.declaration import Training
@@ -78,13 +82,17 @@ __all__ = [
     "assert_parity",
     "compare",
     "compare_generation",
+    "compare_gradients",
+    "compare_ranks",
     "compare_weights",
     "convert",
+    "emulate_missing_kernels",
     "fuzz",
     "generate",
     "load_results",
     "load_weights",
     "read_config",
+    "record",
     "shrink",
     "translate_config",
     "use_device",
@@ -100,12 +108,14 @@ _HOMES = {
     "conversion.differences": "WeightDifferences",
     "conversion.writing": "Conversion",
     "diagnosis.scene": "Mistake Scene",
+    "emulation.emulating": "emulate_missing_kernels",
     "fuzzing.declaration": "Fuzz",
     "fuzzing.records": "Counterexample FuzzResult",
     "fuzzing.running": "fuzz",
     "generating": "generate",
     "generation_comparison": "compare_generation",
     "generation.declaration": "Decoder",
+    "gradient_comparison": "compare_gradients",
     "harness.converting": "convert",
     "harness.port": "Port Text",
     "harness.routing": "translate_config",
@@ -113,6 +123,8 @@ _HOMES = {
     "judging.limits": "Excuses Limit",
     "loading": "load_weights",
     "migration.mapping": "WeightMapping",
+    "ranks.comparison": "compare_ranks",
+    "recordings.making": "record",
     "report.storage": "load_results",
     "result": "Culprit Finding Layer Measurement Result",
     "training.declaration": "Training",

@@ -43,6 +43,16 @@ OPTIONS: dict[str, dict[str, Any]] = {
         "default": [],
         "help": "a TOML file of limits, applied after each selected port's own",
     },
+    "emulate": {
+        "action": "store_true",
+        "default": False,
+        "help": "fill in the operators that the device has no kernel for",
+    },
+    "recordings": {
+        "metavar": "FOLDER",
+        "default": None,
+        "help": "compare each port with what `parity record` saved there, and not with torch",
+    },
     "reports": {
         "metavar": "FOLDER",
         "default": None,

@@ -54,6 +54,8 @@ def settings_of(config: pytest.Config) -> Settings:
         given.parity_limits,
         given.parity_mode,
         given.parity_dtype,
+        given.parity_emulate,
+        given.parity_recordings,
     )
 
 

@@ -260,6 +260,8 @@ class Environment:
     reference_device: str
     reference_dtype: str
     versions: dict[str, str]
+    emulated: list[str] = field(default_factory=list)
+    """The operators that parity computed in place of the device."""
 
 
 @dataclass(frozen=True, repr=False)

@@ -65,6 +65,8 @@ def run(arguments: argparse.Namespace) -> int:
         arguments.limits,
         arguments.mode,
         arguments.dtype,
+        arguments.emulate,
+        arguments.recordings,
     )
     settings.require_devices()
     if sys.stderr.isatty():

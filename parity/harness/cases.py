@@ -6,6 +6,7 @@ import copy
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from parity.capture.inputs import Inputs
@@ -37,6 +38,9 @@ class Settings:
     mode: str | None = None
     dtype: str | None = None
     """None leaves each port in the dtype that it is built in."""
+    emulate: bool = False
+    recordings: Path | None = None
+    """The folder of the recordings that stand in for the references."""
 
     @classmethod
     def parse(
@@ -46,10 +50,13 @@ class Settings:
         limits: Iterable[str],
         mode: str | None = None,
         dtype: str | None = None,
+        emulate: bool = False,
+        recordings: str | None = None,
     ) -> Settings:
         rules = tuple(load_limits(list(limits)))
         devices = Device.parse(device), Device.parse(reference_device)
-        return cls(*devices, rules, check_mode(mode), check_dtype(dtype))
+        folder = Path(recordings).absolute() if recordings else None
+        return cls(*devices, rules, check_mode(mode), check_dtype(dtype), emulate, folder)
 
     def require_devices(self) -> None:
         """Raise if a device is absent, or lacks the dtype.
