@@ -121,6 +121,8 @@ class Culprit:
     evidence: str = ""
     """What the port does and the reference does not; for an unknown cause, the error's pattern."""
     fix: str = ""
+    rank: int | None = None
+    """In a run on several processes, the one on which the fault shows."""
 
 
 @dataclass(frozen=True)
@@ -251,6 +253,17 @@ class Generation:
 
 
 @dataclass(frozen=True)
+class ParameterGradient:
+    """The gradient of one of the port's parameters against the reference's."""
+
+    name: str
+    reference_names: tuple[str, ...]
+    status: Literal["agrees", "culprit", "affected", "zero", "frozen"]
+    measurement: Measurement | None
+    limit: Bound
+
+
+@dataclass(frozen=True)
 class Environment:
     """What really ran."""
 
@@ -277,6 +290,8 @@ class Result:
     seconds: float = 0.0
     generation: Generation | None = None
     """Only in a result of `parity.compare_generation`."""
+    gradients: list[ParameterGradient] = field(default_factory=list)
+    """Only in a result of `parity.compare_gradients`."""
 
     @property
     def passed(self) -> bool:

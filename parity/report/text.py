@@ -104,7 +104,7 @@ def _decoded(found: Generation | None) -> str:
 def _finding(finding: Finding) -> Iterator[str]:
     """The place with the largest error speaks for all."""
     culprit = max(finding.places, key=lambda place: place.error or 0)
-    parts = [_path(culprit.path)]
+    parts = [_path(culprit.path) + ("" if culprit.rank is None else f" on rank {culprit.rank}")]
     if culprit.error is not None:
         kind = "max-abs error" if culprit.limit.absolute else "error"
         parts.append(f"{kind} {culprit.error:.1e}, limit {_limit(culprit.limit)}")
