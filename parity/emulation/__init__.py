@@ -1,0 +1,1 @@
+"""Running a port on a device that lacks some of its operators."""
