@@ -77,6 +77,7 @@ class Port:
     """The ``model_type`` values that lead to this port. By default, its reference's."""
     fuzz: Fuzz | Literal[False] | None = None
     """What to draw, beyond or within what the config suggests. False leaves out the fuzz suite."""
+    parallel: Any = None
     training: Training | Literal[False] | None = None
     """Its loss, optimizers and data, where they are not the usual. False: it is never trained."""
 
