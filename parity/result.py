@@ -5,13 +5,16 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, field
 from os import PathLike
-from typing import Literal
+from string import ascii_letters, digits
+from typing import Any, Literal
 
 from parity.records import pattern_of
 
 OWN_LIMIT, ACCUMULATED_LIMIT = 1e-5, 1e-4
 DIFFERENT_BEHAVIOUR = 1e-1
 """From this relative error on, the two sides compute different things; it is not rounding."""
+SHADES = digits + ascii_letters
+"""The cells of a heat map. Each stands for a tenth of a decade less than the one before."""
 
 
 def passing_limit(error: float) -> float | None:
@@ -20,6 +23,36 @@ def passing_limit(error: float) -> float | None:
         return None
     unit = 10.0 ** (math.floor(math.log10(error)) - 1)
     return float(f"{(math.floor(error / unit) + 1) * unit:.1e}")
+
+
+@dataclass(frozen=True)
+class Element:
+    at: tuple[int, ...]
+    reference: float
+    port: float
+
+
+@dataclass(frozen=True)
+class Detail:
+    """Where in a tensor the two sides differ, and how each side's values are distributed."""
+
+    rows: list[int]
+    channels: list[int]
+    """The first row and channel of each cell of the heat map."""
+    heat: list[str]
+    """Each cell's largest difference, as one of `SHADES` from ``peak`` down. ``.`` is none, ``-``
+    is not judged, and ``!`` is not finite."""
+    peak: float
+    low: float
+    high: float
+    reference_counts: list[int]
+    port_counts: list[int]
+    """Of the finite values, in equal bins from ``low`` to ``high``."""
+    worst: list[Element]
+    is_sample: bool = False
+    """Each cell is one element, and those between were not looked at, but for the worst of all."""
+    tensor: str = ""
+    """Which of a culprit's tensors it is."""
 
 
 @dataclass(frozen=True)
@@ -50,6 +83,9 @@ class Measurement:
     """How many elements are NaN or infinite on one side and not the same on the other."""
     hidden_error: float = 0.0
     """The worst error among a sample of the hidden rows. It is not judged."""
+    detail: Detail | None = field(default=None, compare=False, repr=False)
+    swatch: Any = field(default=None, compare=False, repr=False, metadata={"exclude": True})
+    """Some elements of both sides. It is not stored; a detail is made of it for that."""
 
     @property
     def different_behaviour(self) -> bool:
@@ -70,6 +106,10 @@ class Bound:
 
     def admits(self, measurement: Measurement) -> bool:
         return self.judged(measurement) <= self.value
+
+    def excess(self, measurement: Measurement) -> float:
+        """The figure as a multiple of this bound."""
+        return self.judged(measurement) / (self.value or 1e-300)
 
 
 @dataclass(frozen=True)
@@ -123,6 +163,12 @@ class Culprit:
     fix: str = ""
     rank: int | None = None
     """In a run on several processes, the one on which the fault shows."""
+    measurement: Measurement | None = field(default=None, compare=False, repr=False)
+    """Of the tensor that ``error`` is about."""
+    code: tuple[tuple[int, str], ...] = field(default=(), compare=False, repr=False)
+    """The lines around ``line``, each with its number."""
+    command: str = field(default="", compare=False, repr=False)
+    """The test or script that made the comparison, if it has a command."""
 
 
 @dataclass(frozen=True)
@@ -134,6 +180,11 @@ class Finding:
     fix: str
     places: list[Culprit]
 
+    @property
+    def worst(self) -> Culprit:
+        """The place with the largest error, which speaks for all."""
+        return max(self.places, key=lambda place: place.error or 0)
+
 
 @dataclass(frozen=True)
 class Unpaired:
@@ -143,6 +194,8 @@ class Unpaired:
     path: str
     type: str
     reason: str
+    after: int | None = field(default=None, compare=False)
+    """For a call of the port, how many of the compared ones had ended before it."""
 
 
 @dataclass(frozen=True)
@@ -324,3 +377,10 @@ class Result:
         from parity.report.storage import save_results
 
         save_results(path, [self])
+
+    def save_html(self, path: str | PathLike[str]) -> None:
+        """Write the report atomically, as one page that needs no network."""
+        from parity.report.page import save_page
+        from parity.report.run import Run
+
+        save_page(path, Run([self]))

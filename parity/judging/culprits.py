@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import linecache
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from parity.judging.blame import Fault
 from parity.judging.layers import reference_paths
 from parity.judging.limits import LimitTable
+from parity.judging.measure import detail
 from parity.judging.source import Place, locate
 from parity.judging.weights import LoneWeight
 from parity.records import Node
+from parity.reproducing import this_process
 from parity.result import DIFFERENT_BEHAVIOUR, Bound, Culprit, Measurement, passing_limit
 from parity.runs.tape import Difference
 from parity.runs.trace import Frame, Trace
@@ -143,17 +146,41 @@ def culprit_of(node: Node, charge: Charge, frame: Frame | None, limit: Bound) ->
         different_behaviour=is_measured and (not found or found.error >= DIFFERENT_BEHAVIOUR),
         evidence=diagnosis.evidence,
         fix=diagnosis.fix,
+        measurement=found,
+        code=code_around(place),
+        command=this_process(),
     )
 
 
-def _describe(fault: Fault, found: Measurement | None) -> str:
+def code_around(place: Place | None) -> tuple[tuple[int, str], ...]:
+    """The lines that a report shows. It may be read where the file is not."""
+    if place is None:
+        return ()
+    file, line = place
+    linecache.checkcache(file)
+    lines = ((number, linecache.getline(file, number)) for number in range(line - 2, line + 4))
+    return tuple((number, text.rstrip()[:200]) for number, text in lines if text)
+
+
+def attach_detail(fault: Fault) -> None:
+    """Look closely at a wrong tensor, once, while both sides of it are at hand."""
+    mismatch, view = fault.mismatch, fault.mismatch.expected
+    if (found := mismatch.measurement) and mismatch.found is not None:
+        drawn = found.detail or detail(view.align(mismatch.found), view.value)
+        mismatch.measurement = replace(found, detail=replace(drawn, tensor=_tensor_of(fault)))
+
+
+def _tensor_of(fault: Fault) -> str:
     site = fault.site
     if site.frame is fault.culprit:
-        tensor = f"Its {site.side}"
-    elif site.side == "input" and site.supplier is fault.culprit:
-        tensor = f"What it passes to {site.frame.node.path}"
-    else:
-        tensor = f"Because of it, the {site.side} of {site.frame.node.path or 'the model'}"
+        return f"Its {site.side}"
+    if site.side == "input" and site.supplier is fault.culprit:
+        return f"What it passes to {site.frame.node.path}"
+    return f"Because of it, the {site.side} of {site.frame.node.path or 'the model'}"
+
+
+def _describe(fault: Fault, found: Measurement | None) -> str:
+    site, tensor = fault.site, _tensor_of(fault)
     if found is None:
         shape = fault.mismatch.expected.value.shape
         return f"{tensor} has shape {site.item.shape}; the reference's has {shape}."

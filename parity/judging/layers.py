@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
+from dataclasses import replace
 from typing import Literal
 
 from parity.judging.blame import Fault
@@ -102,8 +103,12 @@ def reference_paths(frame: Frame, faults: Iterable[Fault] = ()) -> tuple[str, ..
 
 
 def unpaired_layers(bench: Bench, trace: Trace, compared: Collection[Frame]) -> list[Unpaired]:
+    ended, after = 0, {}
+    for frame in _in_order_of_return(trace.frames[:1]):
+        after[frame], ended = ended, ended + (frame in compared)
+    reason = "the reference has no tensor like its result"
     found = [
-        _unpaired("port", frame.node, "the reference has no tensor like its result")
+        replace(_unpaired("port", frame.node, reason), after=after.get(frame))
         for frame in trace.frames
         if frame not in compared
     ]
@@ -142,6 +147,6 @@ def _home(value: Value) -> str:
 def _worst(judged: list[Judged], otherwise: Bound) -> Judged:
     def excess(entry: Judged) -> float:
         found, bound = entry
-        return float("inf") if found is None else bound.judged(found) / (bound.value or 1e-300)
+        return float("inf") if found is None else bound.excess(found)
 
     return max(judged, key=excess, default=(None, otherwise))

@@ -8,9 +8,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from parity.chunks import CHUNK, row_chunks
+from parity.details import SWATCH_CHANNELS, SWATCH_ROWS, Swatch, detail_of, index_of
 from parity.precision.formats import FLOAT16_MASK
 from parity.records import Array, Shape, Value
-from parity.result import Measurement
+from parity.result import Detail, Measurement
 
 MASKED = -1e8
 """A reference element at or below this is a masked score. Its size means nothing."""
@@ -37,22 +38,38 @@ class _Profile:
     chunks: list[slice]
     sampled: Array
     sample: list[list[float]]
+    spread: tuple[Array, int]
+    """The rows of a swatch, and the step between its channels."""
+    swatch: Array
 
 
 def measure(port: Array, value: Value) -> Measurement:
     """Compare ``port``, already in the reference's shape, with a recorded value."""
-    reference, shape, hidden = value.load(), value.shape, value.hidden
-    if reference.dtype.kind == "c" or port.dtype.kind == "c":
-        reference, port = (np.stack([x.real, x.imag], -1) for x in (reference, port))
-        shape, hidden = reference.shape, None if hidden is None else hidden[..., None]
-    width = shape[-1] if shape else 1
-    port, reference = port.reshape(-1, width), reference.reshape(-1, width)
+    port, reference, hidden, shape = _as_rows(port, value)
     with np.errstate(all="ignore"):
         if port.dtype == np.float32 and (profile := _prepared(value)):
             found = _compare(port, reference, profile, shape)
             if math.isfinite(found.error) and math.isfinite(found.hidden_error):
                 return found
         return _measure_with_care(port, reference, hidden, shape, value)
+
+
+def detail(port: Array, value: Value) -> Detail:
+    """A closer look at all that `measure` judges."""
+    port, reference, hidden, shape = _as_rows(port, value)
+    unjudged = np.broadcast_to(False if hidden is None else hidden, shape).reshape(port.shape)
+    if value.floating and not _prepared(value):
+        unjudged = unjudged | (_masked_scores(reference, value) & (port <= BLOCKED))
+    return detail_of(reference, port, unjudged, shape)
+
+
+def _as_rows(port: Array, value: Value) -> tuple[Array, Array, Array | None, Shape]:
+    reference, shape, hidden = value.load(), value.shape, value.hidden
+    if reference.dtype.kind == "c" or port.dtype.kind == "c":
+        reference, port = (np.stack([x.real, x.imag], -1) for x in (reference, port))
+        shape, hidden = reference.shape, None if hidden is None else hidden[..., None]
+    width = shape[-1] if shape else 1
+    return port.reshape(-1, width), reference.reshape(-1, width), hidden, shape
 
 
 def _prepared(value: Value) -> _Profile | None:
@@ -87,6 +104,8 @@ def exact(measurement: Measurement) -> Measurement:
         port_variance=measurement.reference_variance,
         port_sample=measurement.reference_sample,
         non_finite=0,
+        detail=None,
+        swatch=None,
     )
 
 
@@ -112,19 +131,25 @@ def _measure_with_care(
     elif (plain := unseen & ~special).any():
         scale = np.abs(reference[plain]).max()
         hidden_error = _ratio(np.abs(port[plain] - reference[plain]).max(), scale)
-    sampled = np.flatnonzero(~unseen.all(1))[:_POSITIONS]
-    samples = [x[sampled, :_CHANNELS].tolist() for x in (reference, port)]
+    visible = np.flatnonzero(~unseen.all(1))
+    samples = [x[visible[:_POSITIONS], :_CHANNELS].tolist() for x in (reference, port)]
+    rows, step = _spread(visible, port.shape[1])
+    theirs, ours, unjudged = (x[rows, ::step] for x in (reference, port, unseen | special & same))
+    first = int(judged_wrong.argmax()) if judged_wrong.any() else None
+    worst = None if first is None else (reference.item(first), port.item(first))
     skipped = special | unseen
     port[skipped] = reference[skipped] = 0
     profile = _profile(reference, None, int((~skipped).sum()))
+    found = _compare(port, reference, profile, shape)
     found = replace(
-        _compare(port, reference, profile, shape),
+        found,
         reference_sample=samples[0],
         port_sample=samples[1],
         hidden_error=hidden_error,
+        swatch=Swatch(rows, step, theirs, ours, worst or found.swatch.worst, unjudged),
     )
-    if judged_wrong.any():
-        at = _index(int(judged_wrong.argmax()), shape)
+    if first is not None:
+        at = index_of(first, shape)
         return replace(
             found,
             error=math.inf,
@@ -203,6 +228,7 @@ def _profile(reference: Array, hidden_rows: Array | None, count: int | None = No
     sizes = np.sort(seen[seen > 0])
     typical = sizes[(sizes.size - 1) // 2] if sizes.size else 0.0
     sampled = visible[:_POSITIONS]
+    rows, step = _spread(visible, reference.shape[1])
     return _Profile(
         count,
         mean,
@@ -214,7 +240,14 @@ def _profile(reference: Array, hidden_rows: Array | None, count: int | None = No
         chunks,
         sampled,
         reference[sampled, :_CHANNELS].tolist(),
+        (rows, step),
+        reference[rows, ::step],
     )
+
+
+def _spread(visible: Array, width: int) -> tuple[Array, int]:
+    """Odd steps meet both of a pair of channels, and other positions in each sample."""
+    return visible[:: -(-visible.size // SWATCH_ROWS) | 1].copy(), -(-width // SWATCH_CHANNELS) | 1
 
 
 def _compare(port: Array, reference: Array, profile: _Profile, shape: Shape) -> Measurement:
@@ -252,13 +285,15 @@ def _compare(port: Array, reference: Array, profile: _Profile, shape: Shape) -> 
         _ratio(abs(shift), math.sqrt(profile.square)),
         _ratio(abs(variance_change), 2 * profile.square + abs(growth)),
     )
+    rows, step = profile.spread
+    worst = reference.item(max_at), port.item(max_at)
     return Measurement(
         error=error,
         max_abs=max_abs,
-        max_abs_at=_index(max_at, shape),
+        max_abs_at=index_of(max_at, shape),
         scale=profile.scale,
         row_error=row_error,
-        row_at=_index(row, shape[:-1]),
+        row_at=index_of(row, shape[:-1]),
         cosine=max(-1.0, min(cosine, 1.0)),
         reference_mean=profile.mean,
         port_mean=profile.mean + shift,
@@ -268,17 +303,10 @@ def _compare(port: Array, reference: Array, profile: _Profile, shape: Shape) -> 
         port_sample=port[profile.sampled, :_CHANNELS].tolist(),
         shape=shape,
         hidden_error=hidden_error,
+        swatch=Swatch(rows, step, profile.swatch, port[rows, ::step], worst),
     )
 
 
 def _ratio(error: float, scale: float) -> float:
     """Against an all-zero reference there is no scale, and the error stands as it is."""
     return float(error / scale if scale else error)
-
-
-def _index(flat: int, shape: Shape) -> tuple[int, ...]:
-    index = []
-    for length in reversed(shape):
-        flat, position = divmod(flat, length)
-        index.append(position)
-    return tuple(reversed(index))

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from parity.judging.blame import Fault, find_faults
 from parity.judging.compiled import adopt_own_errors, compiled_findings, compiled_remarks
-from parity.judging.culprits import Charge, Finding, name_culprits
+from parity.judging.culprits import Charge, Finding, attach_detail, name_culprits
 from parity.judging.layers import layer_records, unpaired_layers
 from parity.judging.limits import select
 from parity.judging.weights import lone_weights
@@ -70,6 +70,7 @@ def judge(
     faults = [fault for fault in found if not _tolerated(fault, bench, excused)]
     ran = {frame.node for frame in trace.frames}
     for fault in faults:
+        attach_detail(fault)
         # A part that is never called, as attention's out_proj, answers for its own wrong weights.
         idle = (part for part in fault.culprit.node.children if part not in ran and part in charges)
         charges[next(idle, fault.culprit.node)].faults.append(fault)

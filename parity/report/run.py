@@ -10,6 +10,10 @@ from typing import Literal
 from parity.report.sections import Section
 from parity.result import Result
 
+Status = Literal["passed", "failed", "crashed", "skipped"]
+STATUSES: tuple[Status, ...] = ("crashed", "failed", "passed", "skipped")
+"""Of several, the earliest speaks for all."""
+
 
 @dataclass(frozen=True)
 class NotRun:
@@ -29,10 +33,34 @@ class Check:
     device: str
     dtype: str
     mode: str
-    status: Literal["passed", "failed", "crashed", "skipped"]
+    status: Status
     message: str = ""
     command: str = ""
     """A shell command that runs it again."""
+    result: str = ""
+    """The name of the `Result` or `NotRun` that it gave, if any."""
+
+    @property
+    def ran_on(self) -> str:
+        return platform(self.device, self.dtype, self.mode)
+
+    @classmethod
+    def of(cls, result: Result, subject: str, suite: str, command: str = "") -> Check:
+        ran = result.environment
+        status: Status = "passed" if result.passed else "failed"
+        return cls(
+            subject, suite, ran.device, ran.dtype, ran.mode, status, "", command, result.name
+        )
+
+
+def platform(device: str, dtype: str, mode: str) -> str:
+    """Where something ran. Cards of one kind count as one."""
+    return ", ".join(filter(None, (device.partition(":")[0], dtype, mode)))
+
+
+def platform_of(result: Result) -> str:
+    ran = result.environment
+    return platform(ran.device, ran.dtype, ran.mode)
 
 
 def _now() -> str:

@@ -60,3 +60,6 @@ class Section:
     headline: str
     """One line that says what was found."""
     blocks: list[Block] = field(default_factory=list)
+    ran_on: str = ""
+    """The device, dtype and mode, as `parity.report.run.platform` spells them. The pytest plugin
+    fills it in."""

@@ -5,12 +5,14 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
+from parity.details import with_details
 from parity.errors import UsageError
 from parity.files import write_text
 from parity.report.run import NotRun, Run
@@ -31,6 +33,10 @@ def _codec(kind: Any) -> TypeAdapter[list[Any]]:
 def to_plain(record: Any) -> dict[str, Any]:
     """A record as strict JSON's values: NaN and the infinities become strings."""
     kind: Any = type(record)
+    if isinstance(record, Run):
+        record = replace(record, results=list(map(with_details, record.results)))
+    elif isinstance(record, Result):
+        record = with_details(record)
     plain: dict[str, Any] = json.loads(_codec(kind).dump_json([record]))[0]
     return {"passed": record.passed, **plain} if isinstance(record, Result | Run) else plain
 

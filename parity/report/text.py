@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
 
+from parity.report import words
+from parity.report.words import cell, count, few
 from parity.result import (
     DIFFERENT_BEHAVIOUR,
     OWN_LIMIT,
-    Bound,
     Finding,
     Generation,
     Measurement,
@@ -23,35 +23,37 @@ _MOST_LISTED = 6
 
 def describe(result: Result) -> str:
     """The verdict, then each culprit and problem."""
-    layers = _count(len(result.layers), "layer")
+    layers = count(len(result.layers), "layer")
     if result.generation and not result.layers:
-        layers = _count(len(result.generation.steps), "step")
+        layers = count(len(result.generation.steps), "step")
     findings = result.findings
     if result.passed:
         lines = [f"PASSED {result.name}: {layers}{_decoded(result.generation)} agree"]
     elif result.culprits:
-        alike = f", with {_count(len(findings), 'fault')}" * (len(findings) < len(result.culprits))
+        alike = f", with {count(len(findings), 'fault')}" * (len(findings) < len(result.culprits))
         lines = [
-            f"FAILED {result.name}: {_count(len(result.culprits), 'culprit')} in {layers}{alike}"
+            f"FAILED {result.name}: {count(len(result.culprits), 'culprit')} in {layers}{alike}"
         ]
     else:
-        lines = [f"FAILED {result.name}: {_count(len(result.problems), 'problem')}, {layers}"]
+        lines = [f"FAILED {result.name}: {count(len(result.problems), 'problem')}, {layers}"]
     for finding in findings[:_MOST_FINDINGS]:
         lines += _finding(finding)
     if rest := [culprit for finding in findings[_MOST_FINDINGS:] for culprit in finding.places]:
-        lines.append(f"  and {len(rest)} more: {_some(_path(culprit.path) for culprit in rest)}")
+        lines.append(f"  and {len(rest)} more: {few(cell(culprit.path) for culprit in rest)}")
     lines += _downstream(result) if result.culprits else ()
     told = "\n".join(culprit.explanation for culprit in result.culprits)
     problems = [problem.message for problem in result.problems if problem.message not in told]
     lines += [f"  {line}" for message in problems[:_MOST_LISTED] for line in message.splitlines()]
     if len(problems) > _MOST_LISTED:
-        lines.append(f"  and {_count(len(problems) - _MOST_LISTED, 'more problem')}")
+        lines.append(f"  and {count(len(problems) - _MOST_LISTED, 'more problem')}")
     if any(problem.kind in ("weight", "structure") for problem in result.problems):
         lines.append("  If that is on purpose, name it in parity.Excuses.")
     for side in ("port", "reference"):
-        if paths := [_path(layer.path) for layer in result.unpaired if layer.side == side]:
-            lines.append(f"  Not compared, {len(paths)} in the {side}: {_some(paths)}")
+        if paths := [cell(layer.path) for layer in result.unpaired if layer.side == side]:
+            lines.append(f"  Not compared, {len(paths)} in the {side}: {few(paths)}")
     lines += [f"  {note}" for note in result.notes]
+    if emulated := result.environment.emulated:
+        lines.append(f"  Emulated, so not tested on the device: {', '.join(emulated)}.")
     return "\n".join(lines)
 
 
@@ -74,13 +76,13 @@ def summary_table(results: Sequence[Result], not_run: Iterable[str] = ()) -> lis
                     + [step.measurement for step in steps]
                 ),
                 f"{result.seconds:.1f}s",
-                _some((_path(culprit.path) for culprit in result.culprits), 2) or "-",
+                few((cell(culprit.path) for culprit in result.culprits), 2) or "-",
             )
         )
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
     notes = {
-        f"{result.name}: {_path(layer.path)} has an own limit of {_limit(layer.own_limit)}. "
+        f"{result.name}: {cell(layer.path)} has an own limit of {words.limit(layer.own_limit)}. "
         f"{layer.own_limit.reason}": None
         for result in results
         for layer in (result.layers if not result.environment.dtype.endswith("float16") else ())
@@ -102,14 +104,13 @@ def _decoded(found: Generation | None) -> str:
 
 
 def _finding(finding: Finding) -> Iterator[str]:
-    """The place with the largest error speaks for all."""
-    culprit = max(finding.places, key=lambda place: place.error or 0)
-    parts = [_path(culprit.path) + ("" if culprit.rank is None else f" on rank {culprit.rank}")]
+    culprit = finding.worst
+    parts = [cell(culprit.path) + ("" if culprit.rank is None else f" on rank {culprit.rank}")]
     if culprit.error is not None:
         kind = "max-abs error" if culprit.limit.absolute else "error"
-        parts.append(f"{kind} {culprit.error:.1e}, limit {_limit(culprit.limit)}")
+        parts.append(f"{kind} {culprit.error:.1e}, limit {words.limit(culprit.limit)}")
     if culprit.file:
-        parts.append(f"{_short(culprit.file)}:{culprit.line}")
+        parts.append(words.place(culprit.file, culprit.line))
     yield f"  {'   '.join(parts)}"
     yield from (f"    {line}" for line in f"{culprit.cause}: {culprit.explanation}".splitlines())
     if paths := [place.path for place in finding.places if len(finding.places) > 1]:
@@ -134,40 +135,18 @@ def _downstream(result: Result) -> Iterator[str]:
     if over:
         limit = passing_limit(max(over)) if max(over) < DIFFERENT_BEHAVIOUR else None
         advice = f"; {limit:.1e} would have passed" if limit else ""
-        yield f"  As a result, {_count(len(over), 'layer')} missed the accumulated limit{advice}."
+        yield f"  As a result, {count(len(over), 'layer')} missed the accumulated limit{advice}."
 
 
 def _environment(result: Result) -> str:
     ran = result.environment
     return (
         f"MindSpore {ran.versions['mindspore']} on {ran.device}, {ran.dtype}, {ran.mode}; "
-        f"torch {ran.versions['torch']} on {ran.reference_device}, {ran.reference_dtype}"
+        f"torch {ran.versions.get('torch', '(recorded)')} on {ran.reference_device}, "
+        f"{ran.reference_dtype}{f'; emulated: {few(ran.emulated, 8)}' * bool(ran.emulated)}"
     )
-
-
-def _limit(bound: Bound) -> str:
-    short = f"{bound.value:.0e}"
-    return short if float(short) == bound.value else f"{bound.value:.2e}"
 
 
 def _largest(measurements: Iterable[Measurement | None]) -> str:
     errors = [found.error for found in measurements if found]
     return f"{max(errors):.1e}" if errors else "-"
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"
-
-
-def _some(names: Iterable[str], most: int = 4) -> str:
-    names = list(names)
-    return ", ".join(names[:most] + ["..."] * (len(names) > most))
-
-
-def _path(path: str) -> str:
-    return path or "(top level)"
-
-
-def _short(file: str) -> str:
-    path = Path(file)
-    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
