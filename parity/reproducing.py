@@ -38,7 +38,7 @@ def this_process() -> str:
     if test := os.environ.get("PYTEST_CURRENT_TEST"):
         return shlex.join(["pytest", test.rpartition(" ")[0]])
     main = sys.modules.get("__main__")
-    if not getattr(main, "__file__", "").endswith(".py") or not sys.argv[0].endswith(".py"):
+    if not hasattr(main, "__file__") or not sys.argv[0].endswith(".py"):
         return ""
     module = getattr(getattr(main, "__spec__", None), "name", "").removesuffix(".__main__")
     words = ["python", *(["-m", module] if module else sys.argv[:1])]

@@ -21,21 +21,24 @@ _MOST_FINDINGS = 12
 _MOST_LISTED = 6
 
 
-def describe(result: Result) -> str:
-    """The verdict, then each culprit and problem."""
+def headline(result: Result) -> str:
+    """What was compared, and what came of it."""
     layers = count(len(result.layers), "layer")
     if result.generation and not result.layers:
         layers = count(len(result.generation.steps), "step")
-    findings = result.findings
     if result.passed:
-        lines = [f"PASSED {result.name}: {layers}{_decoded(result.generation)} agree"]
-    elif result.culprits:
-        alike = f", with {count(len(findings), 'fault')}" * (len(findings) < len(result.culprits))
-        lines = [
-            f"FAILED {result.name}: {count(len(result.culprits), 'culprit')} in {layers}{alike}"
-        ]
-    else:
-        lines = [f"FAILED {result.name}: {count(len(result.problems), 'problem')}, {layers}"]
+        return f"{layers}{_decoded(result.generation)} agree"
+    if not result.culprits:
+        return f"{count(len(result.problems), 'problem')}, {layers}"
+    faults = len(result.findings)
+    alike = f", with {count(faults, 'fault')}" * (faults < len(result.culprits))
+    return f"{count(len(result.culprits), 'culprit')} in {layers}{alike}"
+
+
+def describe(result: Result) -> str:
+    """The verdict, then each culprit and problem."""
+    findings = result.findings
+    lines = [f"{'PASSED' if result.passed else 'FAILED'} {result.name}: {headline(result)}"]
     for finding in findings[:_MOST_FINDINGS]:
         lines += _finding(finding)
     if rest := [culprit for finding in findings[_MOST_FINDINGS:] for culprit in finding.places]:

@@ -1,0 +1,171 @@
+"""What is wrong, where, and how to fix it: one card for each fault, however often it showed."""
+
+from __future__ import annotations
+
+import textwrap
+from dataclasses import dataclass, field
+
+from parity.report import words
+from parity.report.views.outline import Entry, Outline
+from parity.result import DIFFERENT_BEHAVIOUR, Culprit, Finding, Result
+from parity.wording import numbered
+
+_MOST_PROBLEMS = 6
+_NO_FIX = (
+    "No known mistake gives these numbers, so there is no sure fix. Start at this line, and look "
+    "at the pattern of the layer's error."
+)
+
+
+@dataclass(eq=False)
+class Card:
+    title: str
+    """The culprit's path, or else the check."""
+    cause: str
+    seen: list[Entry]
+    lead: str = ""
+    details: list[str] = field(default_factory=list)
+    log: str = ""
+    fix: str = ""
+    figures: str = ""
+    place: str = ""
+    code: list[tuple[int, str, bool]] = field(default_factory=list)
+    """Each line's number and text, and whether it is the one meant."""
+    command: str = ""
+    culprit: Culprit | None = None
+
+    @property
+    def entry(self) -> Entry:
+        return self.seen[0]
+
+    @property
+    def lacks_a_declaration(self) -> bool:
+        return self.entry.result is not None and not self.entry.check.command
+
+
+@dataclass(frozen=True)
+class Verdict:
+    word: str
+    status: str
+    sentence: str
+    emulated: list[str]
+
+
+def cards_of(outline: Outline) -> list[Card]:
+    """Culprits first. One that shows in several dtypes, modes or suites has one card."""
+    wrong = [entry for entry in outline.entries if entry.is_wrong]
+    wrong.sort(key=lambda entry: (outline.suites.index(entry.check.suite), _precision(entry)))
+    culprits: dict[tuple[object, ...], Card] = {}
+    others: dict[tuple[object, ...], Card] = {}
+    for entry in wrong:
+        findings = entry.result.findings if entry.result is not None else []
+        for finding in findings:
+            first = finding.places[0]
+            key = entry.check.subject, first.path, first.cause, first.file, first.line
+            _note(culprits, key, _culprit_card(finding, entry))
+        if card := _other_card(entry, bool(findings)):
+            _note(others, (entry.check.subject or entry, card.cause, card.lead, card.log), card)
+    return [*culprits.values(), *others.values()]
+
+
+def verdict_of(outline: Outline, cards: list[Card]) -> Verdict:
+    results = [entry.result for entry in outline.entries if entry.result is not None]
+    emulated = sorted({name for result in results for name in result.environment.emulated})
+    counts, total = outline.counts, len(outline.entries)
+    wrong = [entry for entry in outline.entries if entry.is_wrong]
+    if not wrong and "passed" not in counts:
+        return Verdict("NOTHING RAN", "skipped", "No check passed or failed.", emulated)
+    tally = ", ".join(f"{number} {status}" for status, number in counts.items())
+    if total == 1:
+        sentence = f"{outline.entries[0].title}: {outline.entries[0].headline}"
+    elif wrong:
+        faults = sum(card.culprit is not None for card in cards)
+        found = f"{words.count(faults, 'fault')} traced to a layer. " * bool(faults)
+        names = dict.fromkeys(entry.check.subject or entry.check.suite for entry in wrong)
+        sentence = f"{words.few(names, 5)}: {found}Of {total} checks, {tally}."
+    else:
+        layers = words.count(sum(len(result.layers) for result in results), "layer")
+        sentence = f"Of {total} checks, {tally}." + f" {layers} compared." * bool(results)
+    status = "failed" if wrong else "passed"
+    return Verdict(status.upper(), status, sentence, emulated)
+
+
+def _precision(entry: Entry) -> tuple[bool, bool]:
+    """A fault is clearest in float32, uncompiled."""
+    return entry.check.dtype != "float32", entry.check.mode != "pynative"
+
+
+def _note(cards: dict[tuple[object, ...], Card], key: tuple[object, ...], card: Card) -> None:
+    known = cards.setdefault(key, card)
+    if card.entry not in known.seen:
+        known.seen.append(card.entry)
+
+
+def _culprit_card(finding: Finding, entry: Entry) -> Card:
+    culprit = finding.worst
+    told = culprit.explanation.removesuffix(f"Fix: {culprit.fix}")
+    lead, *details = words.clipped(told).strip().split("\n")
+    if len(finding.places) > 1:
+        paths = numbered(place.path for place in finding.places)
+        details.append(words.clipped(f"In {len(finding.places)} places: {paths}", 600))
+    if culprit.reference_path:
+        details.append(f"In the reference: {culprit.reference_path}")
+    lines = textwrap.dedent("\n".join(text for _, text in culprit.code)).split("\n")
+    return Card(
+        title=words.cell(culprit.path),
+        cause=culprit.cause,
+        seen=[entry],
+        lead=lead,
+        details=details,
+        fix=culprit.fix or _NO_FIX * (culprit.cause == "unknown"),
+        figures=_figures(culprit),
+        place=words.place(culprit.file, culprit.line) if culprit.file else "",
+        code=[
+            (n, text, n == culprit.line) for (n, _), text in zip(culprit.code, lines, strict=False)
+        ],
+        command=entry.check.command or culprit.command,
+        culprit=culprit,
+    )
+
+
+def _figures(culprit: Culprit) -> str:
+    parts = []
+    if culprit.error is not None:
+        kind = "max-abs error" if culprit.limit.absolute else "error"
+        parts.append(f"{kind} {culprit.error:.1e}, limit {words.limit(culprit.limit)}")
+    if culprit.different_behaviour:
+        parts.append("different behaviour, not rounding")
+    elif culprit.passing_limit is not None and culprit.passing_limit < DIFFERENT_BEHAVIOUR:
+        parts.append(f"{culprit.passing_limit:.1e} would have passed")
+    if culprit.step is not None:
+        parts.append(f"from step {culprit.step}")
+    if culprit.rank is not None:
+        parts.append(f"on rank {culprit.rank}")
+    return "; ".join(parts)
+
+
+def _other_card(entry: Entry, has_culprits: bool) -> Card | None:
+    check = entry.check
+    card = Card(entry.title, check.status, [entry], command=check.command)
+    if entry.result is not None and not entry.result.passed:
+        kinds, messages = _problems(entry.result)
+        if not messages:
+            return None
+        card.cause, (card.lead, *card.details) = ", ".join(kinds), messages
+        if {"weight", "structure"} & set(kinds):
+            card.details.append("If that is on purpose, name it in parity.Excuses.")
+        is_echo = has_culprits and set(kinds) <= {"logits", "accumulated"}
+        return None if is_echo else card
+    card.lead = entry.headline
+    card.log = words.clipped(check.message.strip().removeprefix(card.lead).strip("\n"))
+    card.log = textwrap.dedent(card.log)
+    return card
+
+
+def _problems(result: Result) -> tuple[list[str], list[str]]:
+    told = "\n".join(culprit.explanation for culprit in result.culprits)
+    problems = [problem for problem in result.problems if problem.message not in told]
+    messages = [words.clipped(problem.message) for problem in problems[:_MOST_PROBLEMS]]
+    if rest := len(problems) - len(messages):
+        messages.append(f"And {words.count(rest, 'more problem')}.")
+    return list(dict.fromkeys(problem.kind for problem in problems)), messages

@@ -1,0 +1,127 @@
+"""A run's checks, each with the result and the sections that belong to it."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, field, replace
+
+from parity.report.run import STATUSES, Check, Run, Status, platform_of
+from parity.report.sections import Section
+from parity.report.views.exhibits import section_of
+from parity.result import Result
+
+DEVICE = "(the device)"
+_FIRST_SUITES = ("forward", "weights", "config", "generation", "gradients", "fuzz")
+
+
+@dataclass(eq=False)
+class Entry:
+    """One suite on one case and platform."""
+
+    check: Check
+    anchor: str
+    result: Result | None = None
+    number: int | None = None
+    """Of its result among the run's."""
+    sections: list[Section] = field(default_factory=list)
+
+    @property
+    def is_wrong(self) -> bool:
+        return self.check.status in ("failed", "crashed")
+
+    @property
+    def title(self) -> str:
+        return " ".join(filter(None, (self.check.subject, self.check.suite)))
+
+    @property
+    def headline(self) -> str:
+        told = sorted(self.sections, key=lambda section: section.passed)
+        if told and (not self.is_wrong or not told[0].passed):
+            return told[0].headline
+        return {"crashed": "The process crashed.", "passed": "Passed."}.get(
+            self.check.status, self.check.message.strip().partition("\n")[0]
+        )
+
+
+@dataclass(frozen=True)
+class Row:
+    subject: str
+    ran_on: str
+    cells: list[list[Entry]]
+    """For each suite."""
+
+
+class Outline:
+    """Results and sections that no check claims, as a library call's, get a check of their own."""
+
+    def __init__(self, run: Run) -> None:
+        self.entries: list[Entry] = []
+        for check in run.checks:
+            self._add(check)
+        for number, result in enumerate(run.results):
+            entry = self._claiming(result.name, platform_of(result)) or self._add(_implied(result))
+            entry.result, entry.number = result, number
+            self._show(entry, section_of(result))
+        explained: set[Entry] = set()
+        for case in run.not_run:
+            waiting = (e for e in self.entries if e.check.result == case.name and e.is_wrong)
+            if found := next((e for e in waiting if e not in explained and e.number is None), None):
+                found.check = replace(found.check, message=found.check.message or case.message)
+            check = Check(case.name, "not run", "", "", "", "failed", case.message)
+            explained.add(found or self._add(check))
+        for section in run.sections:
+            self._show(self._home(section), section)
+        self.suites = sorted({entry.check.suite for entry in self.entries}, key=_suite_order)
+
+    @property
+    def counts(self) -> dict[Status, int]:
+        counts = Counter(entry.check.status for entry in self.entries)
+        return {status: counts[status] for status in STATUSES if counts[status]}
+
+    @property
+    def rows(self) -> list[Row]:
+        """The overview, with the cases that failed first."""
+        failed = {entry.check.subject for entry in self.entries if entry.is_wrong}
+        rows: dict[tuple[str, str], Row] = {}
+        for entry in self.entries:
+            subject, ran_on = key = entry.check.subject, entry.check.ran_on
+            row = rows.setdefault(key, Row(subject or DEVICE, ran_on, [[] for _ in self.suites]))
+            row.cells[self.suites.index(entry.check.suite)].append(entry)
+        return [rows[key] for key in sorted(rows, key=lambda k: (k[0] not in failed, not k[0], k))]
+
+    def _add(self, check: Check) -> Entry:
+        self.entries.append(Entry(check, f"check-{len(self.entries)}"))
+        return self.entries[-1]
+
+    def _claiming(self, name: str, ran_on: str) -> Entry | None:
+        free = (entry for entry in self.entries if entry.number is None)
+        return next((e for e in free if (e.check.result, e.check.ran_on) == (name, ran_on)), None)
+
+    def _home(self, section: Section) -> Entry:
+        for entry in self.entries:
+            check = entry.check
+            is_suite = check.suite.removesuffix("s") == section.suite.removesuffix("s")
+            if (
+                is_suite
+                and check.subject == section.subject
+                and section.ran_on in ("", check.ran_on)
+            ):
+                return entry
+        device, dtype, mode, *_ = (*section.ran_on.split(", "), "", "")
+        return self._add(Check(section.subject, section.suite, device, dtype, mode, "passed"))
+
+    def _show(self, entry: Entry, section: Section) -> None:
+        entry.sections.append(section)
+        if not section.passed and not entry.is_wrong:
+            entry.check = replace(entry.check, status="failed")
+
+
+def _implied(result: Result) -> Check:
+    named = (suite for suite in _FIRST_SUITES if result.name.endswith(f"-{suite}"))
+    held = "gradients" if result.gradients else "generation" if result.generation else "forward"
+    suite = next(named, held)
+    return Check.of(result, result.name.removesuffix(f"-{suite}"), suite)
+
+
+def _suite_order(suite: str) -> tuple[int, str]:
+    return (*_FIRST_SUITES, suite).index(suite), suite
