@@ -5,7 +5,21 @@ import traceback
 from collections.abc import Iterable
 from difflib import get_close_matches
 
+from parity.emulation import ledger
+
 _LIBRARIES = ("contextlib", "importlib", "mindspore", "numpy", "parity", "torch")
+_NO_KERNEL = re.compile(
+    r"The kernel (\w+) unregistered"
+    r"|Create kernelmod for op (\w+) failed"
+    r"|Select \w+ (?:operator|op) ?\[([\w/-]+)\] fail"
+    r"|Not found op (\w+) on device"
+    r"|Unsupported op \[(\w+)\]"
+    r"|Can ?not select a valid kernel info for \[([\w/-]+)\]"
+    r"|(aclnn\w+) (?:or \w+ )?not in "
+    r"|(\w+)'? (?:only supports Ascend|is only supported on Ascend|method support Ascend only)"
+    r"|'(\w+)' is not supported on this device",
+    re.IGNORECASE,
+)
 
 
 class ParityError(Exception):
@@ -47,12 +61,42 @@ def suggest(name: str, known: Iterable[str]) -> str:
     return f" Did you mean {' or '.join(map(repr, near))}?" if near else ""
 
 
+def lacking_kernel(error: BaseException) -> str | None:
+    """The kernel's name, if MindSpore says that the device has none for these arguments."""
+    if isinstance(error, ParityError):
+        return None
+    if match := _NO_KERNEL.search(str(error)):
+        return next(group for group in match.groups() if group)
+    if str(error).startswith("Not implement exception"):  # of an operator made of others
+        frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+        return str(getattr(frames[-1].f_locals.get("self"), "name", frames[-1].f_code.co_name))
+    return None
+
+
 def origin(error: BaseException) -> str:
-    """A sentence with the last line of the user's code on the way to the error, or nothing."""
+    """A sentence with the last line of the user's code on the way to the error, or nothing.
+
+    Where a kernel is missing, another says what can be done about that.
+    """
     for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
         if frame.f_globals.get("__name__", "").partition(".")[0] not in _LIBRARIES:
-            return f"It came from {frame.f_code.co_filename}:{line}. "
-    return ""
+            return f"It came from {frame.f_code.co_filename}:{line}. {_remedy(error)}"
+    return _remedy(error)
+
+
+def _remedy(error: BaseException) -> str:
+    if not (kernel := lacking_kernel(error)):
+        return ""
+    if ledger.is_emulating():
+        return (
+            f"The device has no kernel for {kernel}, and it was launched where emulation does not "
+            "reach: in a compiled graph, another thread or MindSpore's own backward pass. If the "
+            "port is compiled, run it in PyNative, with MS_JIT=0.\n"
+        )
+    return (
+        f"The device has no kernel for {kernel}. To fill it in, pass --emulate, or build and run "
+        "the port inside `with parity.emulate_missing_kernels():`.\n"
+    )
 
 
 def summarise(error: BaseException) -> str:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 _open: dict[int, set[str]] = {}
+_blocks: list[None] = []
 
 
 @contextmanager
@@ -20,3 +21,18 @@ def noted() -> Iterator[set[str]]:
 def note(name: str) -> None:
     for names in _open.values():
         names.add(name)
+
+
+@contextmanager
+def emulating() -> Iterator[set[str]]:
+    """The same, for the block that does the emulating."""
+    _blocks.append(None)
+    try:
+        with noted() as names:
+            yield names
+    finally:
+        _blocks.pop()
+
+
+def is_emulating() -> bool:
+    return bool(_blocks)

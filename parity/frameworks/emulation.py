@@ -1,0 +1,93 @@
+"""Launch each operator, and compute it with torch if the device turns out to have no kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import mindspore as ms
+import numpy as np
+
+from parity import trees
+from parity.emulation import ledger
+from parity.errors import DeviceError, lacking_kernel
+from parity.frameworks import emulation_bridge, emulation_meanings
+from parity.frameworks.emulation_bridge import EXECUTOR
+
+_HALVES = (ms.float16, ms.bfloat16)
+
+
+@contextmanager
+def filling_in() -> Iterator[None]:
+    """Whatever else listens to operators inside the block hears the emulated ones as any other."""
+    if not hasattr(ms, "MsDispatchMode"):
+        raise DeviceError(f"Emulation needs MindSpore 2.10 or later, not {ms.__version__}.")
+
+    class Filling(ms.MsDispatchMode):
+        def __ms_dispatch__(self, func: Any, args: Any, kwargs: Any = None) -> Any:
+            if len(args) == 3 and hasattr(args[0], "add_prim_attr"):  # the older kind of operator
+                return _run(func.name, lambda given: func(*args[:2], given), args[2], args[0].attrs)
+            return _run(func.name, lambda given: func(*given, **(kwargs or {})), args, None)
+
+    # With the pipeline, an operator that takes no tensor is launched where no mode hears it.
+    was_off = EXECUTOR.disable_frontend_and_bprop_pipeline()
+    try:
+        with Filling():
+            yield
+    finally:
+        if not was_off:
+            EXECUTOR.enable_frontend_and_bprop_pipeline()
+
+
+def _run(
+    name: str, launch: Callable[[Any], Any], arguments: Any, attributes: dict[str, Any] | None
+) -> Any:
+    if not _gets_wrong(name, arguments):
+        try:
+            result = launch(arguments)
+            EXECUTOR.sync()
+            return result
+        except (RuntimeError, TypeError) as error:
+            if not lacking_kernel(error):
+                raise
+            dtypes = {t.dtype for _, t in trees.leaves(arguments, ms.Tensor) if _is_float(t)}
+            lacks_dtype = "data type" in str(error).lower()
+            if lacks_dtype and len(dtypes) > 1:  # no device would take this mixture
+                raise
+        if lacks_dtype and dtypes & {*_HALVES} and emulation_meanings.keeps_dtype(name):
+            (half,) = dtypes
+            wide = _run(name, launch, _cast(arguments, half, ms.float32), attributes)
+            ledger.note(name)
+            return _cast(wide, ms.float32, half)
+    meaning = emulation_meanings.meaning_of(name, arguments, attributes)
+    result = emulation_bridge.compute(name, meaning, arguments)
+    ledger.note(name)
+    return result
+
+
+def _gets_wrong(name: str, arguments: Any) -> bool:
+    """Where the CPU has a kernel, but not one that does all that Ascend's does."""
+    if name == "SoftplusExt":  # it has no backward kernel
+        return emulation_bridge.is_recording() and _on_cpu()
+    if name == "Round":
+        return bool(arguments[1:] and arguments[1]) and _on_cpu()
+    if name == "Softmax" and arguments[0].dtype == ms.float32 and _on_cpu():
+        scores = arguments[0].asnumpy()  # a row of -inf would spoil the rows after it
+        return bool(scores.size and scores.ndim and np.isneginf(scores.max(-1)).any())
+    return False
+
+
+def _on_cpu() -> bool:
+    return bool(ms.get_context("device_target") == "CPU")
+
+
+def _is_float(tensor: Any) -> bool:
+    return tensor.dtype in (*_HALVES, ms.float32, ms.float64)
+
+
+def _cast(tree: Any, before: Any, after: Any) -> Any:
+    def cast(_: trees.Slot, leaf: Any) -> Any:
+        return leaf.astype(after) if isinstance(leaf, ms.Tensor) and leaf.dtype == before else leaf
+
+    return trees.rebuild(tree, cast)
