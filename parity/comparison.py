@@ -3,41 +3,43 @@
 from __future__ import annotations
 
 import gc
-import sys
+import os
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
-import parity
 from parity.capture.inputs import Feed, Inputs
-from parity.capture.masks import Padding
-from parity.capture.recorder import record
+from parity.capture.store import MEMORY
 from parity.diagnosis.registry import Diagnoser, with_installed
+from parity.environment import listing_emulated
 from parity.errors import UsageError
 from parity.examination import Examination
 from parity.frameworks.attributes import snapshot
 from parity.frameworks.devices import Device
 from parity.judging.limits import Excuses, Limits, LimitTable, load_limits, select
 from parity.judging.verdict import Excused
+from parity.memory import check_memory
 from parity.pairing.anchors import Pins
 from parity.pairing.explicit import PathMapping, resolve
-from parity.pairing.fingerprints import Links
 from parity.precision.noise import NoiseFloor
-from parity.precision.working import working_in
-from parity.records import Recording
-from parity.result import Environment, Result
+from parity.records import Weight
+from parity.result import Result
 from parity.runs.bench import Bench
 from parity.runs.isolated import run_isolated
+from parity.runs.oracle import Oracle
 from parity.runs.trace import Plan
 
 if TYPE_CHECKING:
     from parity.frameworks.mindspore_side import MindSporeAdapter
-    from parity.frameworks.torch_side import TorchAdapter
+
+_KINDS = {
+    "reference": ("torch_side", "torch.nn.Module"),
+    "port": ("mindspore_side", "mindspore.nn.Cell"),
+}
 
 
 @contextmanager
@@ -52,11 +54,12 @@ def collector_paused() -> Iterator[None]:
             gc.enable()
 
 
+@listing_emulated
 @collector_paused()
 def compare(
     reference: Any,
     port: Any,
-    inputs: Inputs | Feed,
+    inputs: Inputs | Feed | None = None,
     *,
     limits: Limits = (),
     mapping: PathMapping | None = None,
@@ -64,15 +67,17 @@ def compare(
     mode: str | None = None,
     dtype: object = None,
     diagnosers: Sequence[Diagnoser] = (),
+    memory: int | str | None = None,
     name: str | None = None,
     progress: Callable[[str], None] = lambda step: None,
 ) -> Result:
     """Compare a MindSpore cell with the torch module whose weights it holds, layer by layer.
 
     Args:
-        reference: The torch module.
+        reference: The torch module, or the folder in which `parity.record` saved its run.
         port: The MindSpore cell.
         inputs: A mapping of keyword arguments or a tuple of positional ones, for both models.
+            A recording holds its own.
         limits: `Limit` rules, or TOML files of them, that override the default limits.
         mapping: Port paths to reference paths, for pairs that must not be found automatically.
         excuse: What may be missing without failing the comparison.
@@ -80,6 +85,8 @@ def compare(
         dtype: ``"float16"``, ``"bfloat16"`` or ``"float32"``, to which the port is cast for the
             call. By default it runs as it is. Half precision is judged by a measured noise floor.
         diagnosers: Your own known mistakes, tried before parity's.
+        memory: The budget beyond the two models, in bytes or as ``"16GB"``; by default 4 GB.
+            Activations past it go to a temporary file.
         name: What the result calls the port. By default, the name of its class.
         progress: Told of each step as it begins.
 
@@ -87,32 +94,27 @@ def compare(
         ParityError: The models could not be compared. A port that differs raises nothing.
     """
     from parity.frameworks import compiling
-    from parity.frameworks.mindspore_side import MindSporeAdapter
-    from parity.frameworks.torch_side import TorchAdapter
 
     started = time.perf_counter()
-    require_models(reference, port)
-    theirs, ours = TorchAdapter(reference), MindSporeAdapter(port)
-    feed = Feed.of(inputs, (theirs, ours))
+    theirs, ours = _sides(reference, port, inputs, check_memory(memory) or MEMORY)
     causes = with_installed(diagnosers)
     rules = load_limits(limits)
-    excused = _resolve_excuses(excuse or Excuses(), theirs, ours)
-    channels = {length for weight in theirs.tensors for length in weight.shape}
-    padding = Padding(feed.named_arrays(theirs), channels)
+    excused = resolve_excuses(excuse or Excuses(), theirs.weights, ours)
     reset = snapshot(ours)
 
     with compiling.in_mode(mode), ExitStack() as undo:
-        working = undo.enter_context(working_in(dtype, theirs, ours, feed))
+        working = undo.enter_context(theirs.working_in(dtype, ours))
         table = LimitTable(rules, ours.root, working.dtype, ours.device)
         progress("recording the reference")
-        links = Links(ours.tensors, theirs.tensors, working.dtype if working.is_half else None)
-        bench = Bench(ours, feed, padding, table, links)
-        again: Callable[..., Recording] = partial(record, theirs, feed, padding)
+        links = theirs.links(ours.tensors, working.dtype if working.is_half else None)
+        theirs.require_weights(links, excused.weights)
+        bench = Bench(ours, theirs.feed, theirs.padding, table, links)
+        again = theirs.record
         bench.load(again())
         undo.callback(bench.unload)
         pins = resolve(mapping or {}, ours.root, theirs.root, bench.anchors.calls_of)
-        environment = partial(environment_of, theirs, ours, working.dtype)
-        floor = NoiseFloor(theirs, feed, working.dtype) if working.is_half else None
+        environment = partial(theirs.environment, ours, working.dtype)
+        floor = NoiseFloor(theirs.errors_in, working.dtype) if working.is_half else None
 
         def examine() -> Result:
             if floor:
@@ -127,8 +129,31 @@ def compare(
             bench.unload()
             bench.load(again())
             result = examine()
-    notes = [*result.notes, *working.notes]
+    notes = [*result.notes, *working.notes, *theirs.remarks()]
     return replace(result, notes=notes, seconds=time.perf_counter() - started)
+
+
+def _sides(
+    reference: Any, port: Any, inputs: Inputs | Feed | None, memory: int
+) -> tuple[Oracle, MindSporeAdapter]:
+    from parity.frameworks.mindspore_side import MindSporeAdapter
+
+    if isinstance(reference, str | os.PathLike | Oracle):
+        from parity.recordings.replay import Recorded
+
+        require_model("port", port)
+        ours = MindSporeAdapter(port)
+        recorded = Recorded.of(reference)
+        recorded.require_inputs(inputs, ours)
+        return recorded, ours
+    require_models(reference, port)
+    if inputs is None:
+        raise UsageError("Give inputs for the two models. Only a recording holds its own.")
+    from parity.frameworks.torch_side import TorchAdapter
+    from parity.live import Live
+
+    theirs, ours = TorchAdapter(reference), MindSporeAdapter(port)
+    return Live(theirs, Feed.of(inputs, (theirs, ours)), memory), ours
 
 
 def _measure_floor(floor: NoiseFloor, bench: Bench, table: LimitTable, pins: Pins) -> None:
@@ -139,7 +164,9 @@ def _measure_floor(floor: NoiseFloor, bench: Bench, table: LimitTable, pins: Pin
     bench.limits = table.above(floor.largest)
 
 
-def assert_parity(reference: Any, port: Any, inputs: Inputs, **options: Any) -> Result:
+def assert_parity(
+    reference: Any, port: Any, inputs: Inputs | None = None, **options: Any
+) -> Result:
     """Like `compare`, but a port that differs raises AssertionError, which names the culprits."""
     __tracebackhide__ = True
     result = compare(reference, port, inputs, **options)
@@ -166,22 +193,25 @@ def require_models(reference: Any, port: Any) -> None:
             "The arguments are swapped: the reference is a MindSpore cell and the port is a torch "
             "module. Give the torch module first, as the reference, and the cell as the port."
         )
-    for side, model, adapter, kind in (
-        ("reference", reference, torch_side, "torch.nn.Module"),
-        ("port", port, mindspore_side, "mindspore.nn.Cell"),
-    ):
-        if not adapter.is_model(model):
-            found = "a class" if isinstance(model, type) else f"a {type(model).__name__}"
-            raise UsageError(
-                f"The {side} must be an instance of {kind}, but it is {found}. Pass the built "
-                "model, holding its weights."
-            )
+    require_model("reference", reference)
+    require_model("port", port)
 
 
-def _resolve_excuses(excuse: Excuses, theirs: TorchAdapter, ours: MindSporeAdapter) -> Excused:
+def require_model(side: str, model: Any) -> None:
+    """It imports only that side's framework."""
+    name, kind = _KINDS[side]
+    if not import_module(f"parity.frameworks.{name}").is_model(model):
+        found = "a class" if isinstance(model, type) else f"a {type(model).__name__}"
+        raise UsageError(
+            f"The {side} must be an instance of {kind}, but it is {found}. Pass the built "
+            "model, holding its weights."
+        )
+
+
+def resolve_excuses(excuse: Excuses, theirs: Iterable[Weight], ours: MindSporeAdapter) -> Excused:
     if not isinstance(excuse, Excuses):
         raise UsageError("excuse must be a parity.Excuses, such as Excuses(weights=['cls.*']).")
-    weights = {weight.name for weight in (*theirs.tensors, *ours.tensors)}
+    weights = {weight.name for weight in (*theirs, *ours.tensors)}
     return Excused(
         weights=select(excuse.weights, weights, "weight of either model"),
         non_finite=select(
@@ -190,21 +220,4 @@ def _resolve_excuses(excuse: Excuses, theirs: TorchAdapter, ours: MindSporeAdapt
         dropout=select(excuse.dropout, {node.path for node in ours.parts}, "cell of the port"),
         outputs=excuse.outputs,
         empty_capture=excuse.empty_capture,
-    )
-
-
-def environment_of(theirs: TorchAdapter, ours: MindSporeAdapter, dtype: str) -> Environment:
-    loaded = (name for name in ("torch", "mindspore", "transformers") if name in sys.modules)
-    return Environment(
-        device=ours.device,
-        dtype=dtype,
-        mode=ours.mode,
-        reference_device=theirs.device,
-        reference_dtype=theirs.dtype or "float32",
-        versions={
-            "parity": parity.__version__,
-            "python": sys.version.split()[0],
-            "numpy": np.__version__,
-            **{name: str(sys.modules[name].__version__) for name in loaded},
-        },
     )

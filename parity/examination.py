@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import ExitStack, nullcontext
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -25,18 +24,16 @@ from parity.runs.bench import Bench
 from parity.runs.compiled import run_compiled
 from parity.runs.free import FreeRun, run_free
 from parity.runs.inexact import drift_limits, kernel_notes
+from parity.runs.oracle import Oracle
 from parity.runs.probing import Probe, failed_probes
 from parity.runs.trace import Plan, Trace
 from parity.runs.trials import isolate, isolate_again
-
-if TYPE_CHECKING:
-    from parity.frameworks.torch_side import TorchAdapter
 
 
 @dataclass
 class Examination:
     bench: Bench
-    reference: TorchAdapter
+    reference: Oracle
     record: Callable[..., Recording]
     """Records the reference again, with a close-up if it is given one."""
     excused: Excused
@@ -49,7 +46,7 @@ class Examination:
         bench, theirs, excused = self.bench, self.reference, self.excused
         lacking = {
             node
-            for node in (*theirs.parts, *bench.port.parts)
+            for node in (*theirs.root.walk(), *bench.port.parts)
             if any(weight.name in excused.weights for weight in node.weights)
         }
         self.progress("running the port isolated")
@@ -64,12 +61,12 @@ class Examination:
         narrowing = Narrowing(bench.port)
         with narrowing.applied() if bench.limits.is_half else nullcontext():
             free = (compiled and compiled.free) or run_free(bench, trace)
-        narrowed, notes = narrowing.judged(theirs, bench.feed, bench.limits.dtype)
+        narrowed, notes = narrowing.judged(theirs, bench.limits.dtype)
         probes, probed = self._probe(trace)
         probed += narrowed
         verdict = partial(judge, name, environment, bench, trace, free, compiled, excused, probed)
         result = verdict()
-        if rules := rounding_limits(result, trace, theirs, bench.recording, self.record):
+        if rules := rounding_limits(result, trace, theirs, bench.recording):
             bench.limits = bench.limits.preceded_by(rules)
             result = verdict()
         drifting = None
@@ -98,14 +95,8 @@ class Examination:
 
     def _probe(self, trace: Trace) -> tuple[dict[Node, Probe], list[tuple[Node, Finding]]]:
         """What the input may hide."""
-        from parity.frameworks.torch_side import one_thread, seeded
-
         port, probes = self.bench.port, {}
-        with ExitStack() as stack:
-            for context in (port.held(0), port.uncompiled(), self.reference.held(0), seeded(0)):
-                stack.enter_context(context)
-            stack.enter_context(one_thread())  # waking torch's threads takes longer than a probe
-            stack.enter_context(np.errstate(all="ignore"))
+        with port.held(0), port.uncompiled(), self.reference.answering(), np.errstate(all="ignore"):
             rates = rate_findings(self.bench, trace, self.reference)
             findings = [
                 (node, found) for node, found in rates if node.path not in self.excused.dropout

@@ -40,7 +40,7 @@ def _product(a: Array, b: Array, turn_a: bool = False, turn_b: bool = False) -> 
     return (a.swapaxes(-1, -2) if turn_a else a) @ (b.swapaxes(-1, -2) if turn_b else b)
 
 
-def _axes(axes: Any) -> tuple[int, ...] | None:
+def axes_of(axes: Any) -> tuple[int, ...] | None:
     return None if axes is None else tuple(np.atleast_1d(axes).tolist()) or None
 
 
@@ -68,10 +68,10 @@ KERNELS: dict[str, Callable[..., Any]] = {
     "LayerNorm": _layer_norm,
     **dict.fromkeys(("MatMul", "MatMulExt", "BatchMatMul", "BatchMatMulExt"), _product),
     **dict.fromkeys(
-        ("ReduceMean", "MeanExt"), lambda x, axes, keep, *_: x.mean(_axes(axes), keepdims=keep)
+        ("ReduceMean", "MeanExt"), lambda x, axes, keep, *_: x.mean(axes_of(axes), keepdims=keep)
     ),
     **dict.fromkeys(
-        ("ReduceSum", "SumExt"), lambda x, axes, keep, *_: x.sum(_axes(axes), keepdims=keep)
+        ("ReduceSum", "SumExt"), lambda x, axes, keep, *_: x.sum(axes_of(axes), keepdims=keep)
     ),
 }
 """What MindSpore's kernels are documented to compute, on their own arguments."""

@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 
 from parity.capture.inputs import Feed, Inputs
-from parity.comparison import compare, environment_of, require_models
+from parity.comparison import compare, require_models
+from parity.environment import environment_of, listing_emulated
 from parity.generation.declaration import Decoder
 from parity.generation.distributions import check_distributions
 from parity.generation.generators import Builtin, Own, generator_of
@@ -28,6 +29,7 @@ from parity.precision.working import working_in
 from parity.result import Generation, Problem, Result
 
 
+@listing_emulated
 def compare_generation(
     reference: Any,
     port: Any,

@@ -25,6 +25,10 @@ def pattern_of(path: str) -> str:
     return re.sub(r"\d+", "#", path)
 
 
+class NotKeptError(LookupError):
+    """A recording lacks these numbers."""
+
+
 @dataclass(eq=False)
 class Weight:
     """A parameter, buffer or tensor attribute. It is read on demand, so it is never held twice."""
@@ -34,6 +38,7 @@ class Weight:
     required: bool
     """Whether the other side must hold it too. Buffers and tables may be computed instead."""
     read: Callable[[], Array]
+    """For a matrix of a recorded reference, it may raise `NotKeptError`."""
 
     @property
     def size(self) -> int:
@@ -127,6 +132,11 @@ class Value:
     """Set where the port is judged in half precision."""
     assemble: Callable[[list[Array]], Array] | None = None
     """Makes it of the numbers of its parts."""
+
+    @classmethod
+    def of(cls, array: Array) -> Value:
+        """Floating-point numbers that no recording holds, to measure against."""
+        return cls(lambda: array, array.shape, True, None, 0, -1)
 
     @property
     def size(self) -> int:

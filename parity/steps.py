@@ -36,6 +36,8 @@ class Step:
     origin: Origin = frozenset()
     module: Node | None = None
     weight: Weight | None = None
+    part: int | None = None
+    """Which of the operator's results it is, if there are several."""
     order: int = field(default_factory=_ORDER.__next__)
 
     @cached_property

@@ -23,7 +23,7 @@ _NAMED = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONL
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 
 
-class _Given:
+class Given:
     """An input tensor, with the dtype that it came in: NumPy has no bfloat16."""
 
     def __init__(self, array: Array, dtype: str) -> None:
@@ -40,7 +40,7 @@ class Feed:
     @classmethod
     def of(cls, inputs: Any, adapters: Sequence[Adapter], complete: bool = True) -> Feed:
         """``complete``: no argument that the models need is still to be added."""
-        feed = cls.of_arguments(_as_arguments(inputs, adapters), adapters)
+        feed = cls.of_arguments(_as_arguments(inputs), adapters)
         for adapter in adapters:
             feed._check_names(adapter, complete)
         return feed
@@ -50,7 +50,9 @@ class Feed:
         def hold(slot: trees.Slot, leaf: Any) -> Any:
             for adapter in adapters:
                 if isinstance(leaf, adapter.tensor_type):
-                    return _Given(adapter.to_numpy(leaf), adapter.dtype_of(leaf))
+                    return Given(adapter.to_numpy(leaf), adapter.dtype_of(leaf))
+            if type(leaf).__module__.partition(".")[0] in ("torch", "mindspore"):
+                leaf = _foreign(leaf)
             if not isinstance(leaf, np.ndarray):
                 return leaf
             if leaf.dtype.kind not in "biufc":
@@ -58,19 +60,19 @@ class Feed:
                     f"Input {trees.spell(slot)!r} is an array of {leaf.dtype}, not of numbers. "
                     "Tokenize text first, and pad its rows to one length."
                 )
-            return _Given(leaf.astype(leaf.dtype.newbyteorder("="), copy=False), leaf.dtype.name)
+            return Given(leaf.astype(leaf.dtype.newbyteorder("="), copy=False), leaf.dtype.name)
 
         return cls(trees.rebuild(arguments, hold))
 
     @property
     def dtype(self) -> str | None:
         """The half precision that the inputs came in, which a model without weights takes."""
-        given = (leaf.dtype for _, leaf in trees.leaves(self.arguments, _Given))
+        given = (leaf.dtype for _, leaf in trees.leaves(self.arguments, Given))
         return next((dtype for dtype in given if dtype in UNITS), None)
 
     def arrays(self) -> Arguments:
         def bare(_: trees.Slot, leaf: Any) -> Any:
-            return leaf.array if isinstance(leaf, _Given) else leaf
+            return leaf.array if isinstance(leaf, Given) else leaf
 
         return dict(trees.rebuild(self.arguments, bare))
 
@@ -78,7 +80,7 @@ class Feed:
         """Fresh tensors for one pass. Floating-point inputs take the dtype of the weights."""
 
         def convert(_: trees.Slot, leaf: Any) -> Any:
-            if not isinstance(leaf, _Given):
+            if not isinstance(leaf, Given):
                 return leaf
             dtype = leaf.dtype
             if "float" in dtype:
@@ -94,9 +96,7 @@ class Feed:
 
     def changed(self, change: Callable[[trees.Slot, Array], Array]) -> Feed:
         def held(slot: trees.Slot, leaf: Any) -> Any:
-            return (
-                _Given(change(slot, leaf.array), leaf.dtype) if isinstance(leaf, _Given) else leaf
-            )
+            return Given(change(slot, leaf.array), leaf.dtype) if isinstance(leaf, Given) else leaf
 
         return Feed(trees.rebuild(self.arguments, held))
 
@@ -107,7 +107,7 @@ class Feed:
         names = dict(enumerate(p.name for p in parameters if p.kind in _POSITIONAL))
         return {
             trees.spell((names.get(slot[0], slot[0]), *slot[1:])): given.array
-            for slot, given in trees.leaves(self.arguments, _Given)
+            for slot, given in trees.leaves(self.arguments, Given)
         }
 
     def _check_names(self, adapter: Adapter, complete: bool) -> None:
@@ -136,10 +136,21 @@ class Feed:
             ) from None
 
 
-def _as_arguments(inputs: Any, adapters: Sequence[Adapter]) -> Arguments:
+def _foreign(leaf: Any) -> Any:
+    """A tensor of the framework that has no model here, as in recording and replaying."""
+    if hasattr(leaf, "asnumpy"):
+        return (leaf.float() if "BFloat" in str(leaf.dtype) else leaf).asnumpy()
+    if not hasattr(leaf, "detach"):
+        return leaf
+    from parity.frameworks.torch_side import to_numpy
+
+    return to_numpy(leaf)
+
+
+def _as_arguments(inputs: Any) -> Arguments:
     if isinstance(inputs, Feed):
         return inputs.arguments
-    if isinstance(inputs, (np.ndarray, *(adapter.tensor_type for adapter in adapters))):
+    if hasattr(inputs, "shape"):
         return {0: inputs}
     if isinstance(inputs, tuple | list):
         return dict(enumerate(inputs))

@@ -16,15 +16,14 @@ from parity.diagnosis.origins import is_in_doubt, origin_of
 from parity.diagnosis.patterns import pattern
 from parity.diagnosis.registry import Diagnoser, Search
 from parity.diagnosis.scene import Mistake, Scene
-from parity.diagnosis.tracing import steps_of, steps_to
-from parity.errors import ModelError, origin, summarise
-from parity.frameworks.torch_side import TorchAdapter, one_thread
+from parity.errors import origin, summarise
 from parity.judging.blame import Fault
 from parity.judging.culprits import Charge, Diagnosis
 from parity.judging.measure import measure
 from parity.records import Array, Node, Value, data
 from parity.runs.bench import Bench
 from parity.runs.focus import rerun
+from parity.runs.oracle import Oracle
 from parity.runs.probing import Probe
 from parity.runs.trace import Site, Trace
 from parity.runs.treatments import Treatment
@@ -42,7 +41,7 @@ class Causes:
         self,
         bench: Bench,
         trace: Trace,
-        reference: TorchAdapter,
+        reference: Oracle,
         diagnosers: list[Diagnoser],
         probes: Mapping[Node, Probe],
     ) -> None:
@@ -76,14 +75,14 @@ class Causes:
             return found
         is_lone = any(each.side == "port" for each in charge.weights)
         if is_lone or (charge.weights and not charge.faults):
-            return loading.lone(charge, links)
+            return loading.lone(charge, links, self._reference)
         unknown = None
         for found in self._examinations(node, charge):
             if found and found.cause != "unknown":
                 is_lacking = charge.weights and found.cause != "weight-swapped"
-                return loading.lone(charge, links) if is_lacking else found
+                return loading.lone(charge, links, self._reference) if is_lacking else found
             unknown = unknown or found
-        return loading.lone(charge, links) if charge.weights else unknown
+        return loading.lone(charge, links, self._reference) if charge.weights else unknown
 
     def _examinations(self, node: Node, charge: Charge) -> Iterator[Diagnosis | None]:
         """An error near the noise hides its constant, and a probe's does not."""
@@ -144,11 +143,11 @@ class Causes:
 
     def _of_probe(self, probe: Probe) -> Diagnosis | None:
         port = self._bench.port
-        with self._reference.held(0):
+        with self._reference.answering():
             due = probe.due()
         found = probe.attempt(Treatment(port))
         patient = cures.Patient(port, probe.attempt, found, due, probe.limit)
-        steps = partial(steps_of, self._reference, probe.call.node, probe.given)
+        steps = partial(self._reference.steps_of, probe.call.node, probe.given)
         return self._examine([probe.frame.node], patient, steps)
 
     def _examine(
@@ -169,7 +168,7 @@ class Causes:
         is_worthwhile = not any(1 / _ALIKE < error / e < _ALIKE for e in self._misses[layer])
         fits = patient.found.shape == patient.value.shape
         is_nan = fits and bool(measure(patient.found, patient.value).non_finite)
-        with one_thread():  # its threads would spin while NumPy works
+        with self._reference.idle():
             mistake = (
                 None if is_nan else scene and self._search.reproduced(scene, layer, is_worthwhile)
             )
@@ -227,16 +226,11 @@ class Causes:
     @cached_property
     def _steps(self) -> dict[Value, Step]:
         wanted = [fault.mismatch.expected.value for fault in self._faults]
-        try:
-            return steps_to(wanted, self._trace.reproduced, self._reference, self._bench)
-        except ModelError as error:
-            reason = str(error).splitlines()[0]
-            self._search.notes.append(f"No known mistake could be tried on the reference. {reason}")
-            return {}
+        return self._reference.steps_to(wanted, self._trace.reproduced, self._bench.recording)
 
     @cached_property
     def _inputs(self) -> list[Array]:
-        return list(self._bench.feed.named_arrays(self._reference).values())
+        return list(self._reference.inputs.values())
 
     @cached_property
     def _batch(self) -> int:

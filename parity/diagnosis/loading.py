@@ -8,9 +8,9 @@ import numpy as np
 
 from parity.diagnosis.mistakes.weights import short, swapped
 from parity.judging.culprits import Charge, Diagnosis
-from parity.pairing.fingerprints import Links
-from parity.precision.formats import rounded
+from parity.pairing.fingerprints import Fingerprint, Links
 from parity.records import Node, Weight
+from parity.runs.oracle import Oracle
 from parity.runs.trace import Frame
 
 _LOAD = (
@@ -41,7 +41,7 @@ def misplaced(frame: Frame, links: Links) -> Diagnosis | None:
     return None
 
 
-def lone(charge: Charge, links: Links) -> Diagnosis:
+def lone(charge: Charge, links: Links, reference: Oracle) -> Diagnosis:
     ours = [each.weight for each in charge.weights if each.side == "port"]
     theirs = [each.weight for each in charge.weights if each.side == "reference"]
     for weight in ours:
@@ -52,7 +52,7 @@ def lone(charge: Charge, links: Links) -> Diagnosis:
             return Diagnosis(
                 "non-finite", evidence, "Load it again, and check any cast on the way."
             )
-    for found in _related(ours, theirs):
+    for found in _related([links[weight] for weight in ours], theirs, reference):
         return found
     if not ours:
         leaf = theirs[0].name.rpartition(".")[2]
@@ -67,13 +67,14 @@ def lone(charge: Charge, links: Links) -> Diagnosis:
     return Diagnosis("weight-not-loaded", f"Its {leaf} holds {holds}.", fix)
 
 
-def _related(ours: list[Weight], theirs: list[Weight]) -> Iterator[Diagnosis]:
+def _related(
+    ours: list[Fingerprint], theirs: list[Weight], reference: Oracle
+) -> Iterator[Diagnosis]:
     for own in ours:
-        for other in (other for other in theirs if other.size == own.size):
-            held, due = (np.sort(weight.read(), None) for weight in (own, other))
+        for other in (other for other in theirs if other.size == own.weight.size):
             (name,) = short(other.name)
             for dtype in ("float16", "bfloat16"):
-                if np.array_equal(held, rounded(due, dtype)):
+                if (mark := reference.fingerprint(other, dtype)) and mark.digest == own.digest:
                     evidence = f"It holds the reference's {name} rounded to {dtype}."
                     yield Diagnosis(
                         "precision", evidence, "Convert and load the weights in float32."

@@ -2,23 +2,24 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 import numpy as np
 
 from parity import trees
+from parity.capture.inputs import Feed
 from parity.capture.masks import is_mask
 from parity.capture.probes import probe_indices
+from parity.diagnosis.joining import assembled, contents_of
 from parity.diagnosis.unfusing import unfuse
 from parity.frameworks.adapter import Arguments, invoke
 from parity.frameworks.torch_side import TorchAdapter
 from parity.frameworks.torch_steps import Tracer
-from parity.records import Array, Call, Node, Recording, Shape, Value
-from parity.runs.bench import Bench
+from parity.records import Array, Call, Node, Recording, Value
 from parity.steps import Origin, Step
 
 
@@ -27,24 +28,16 @@ class _Found(BaseException):
 
 
 def steps_to(
-    wanted: Collection[Value], known: Collection[int], reference: TorchAdapter, bench: Bench
+    wanted: Collection[Value],
+    known: Collection[int],
+    reference: TorchAdapter,
+    feed: Feed,
+    recording: Recording,
 ) -> dict[Value, Step]:
     """The last step of each wanted value. Its operands lead back to the ``known`` contents."""
-    recorded = {part for value in wanted for part in _recorded(value)}
-    follower = _Follower(reference, bench.recording, recorded, known)
-    arguments = bench.feed.for_model(reference)
-    tensors = (tensor for _, tensor in trees.leaves(arguments, reference.tensor_type))
-    for tensor, named in zip(tensors, bench.feed.named_arrays(reference).items(), strict=True):
-        follower.tracer.bind(tensor, Step("input", origin=_origin_of_input(*named)))
-
-    def run() -> None:
-        with follower.tracer.tracing():
-            invoke(reference.model, arguments)
-
-    with suppress(_Found):
-        reference.perform(run, follower)
-    found = {value: _assembled(value, follower.found) for value in wanted}
-    return {value: step for value, step in found.items() if step}
+    finder = _Finder(reference, recording, contents_of(wanted), known)
+    finder.follow(feed)
+    return assembled(wanted, finder.found)
 
 
 def steps_of(reference: TorchAdapter, node: Node, array: Array) -> Step:
@@ -64,52 +57,39 @@ def _origin_of_input(name: str, array: Array) -> Origin:
     return frozenset({"mask" if is_flags else "data"})
 
 
-def _recorded(value: Value) -> Iterator[Value]:
-    for part in value.parts:
-        yield from _recorded(part)
-    if not value.parts and value.content >= 0:
-        yield value
-
-
-def _assembled(value: Value, found: dict[int, Step]) -> Step | None:
-    if value.assemble:
-        steps = [_assembled(part, found) for part in value.parts]
-        parts, assemble = [step for step in steps if step], value.assemble
-        if len(parts) < len(steps):
-            return None
-        whole = Step("assemble", {"parts": parts}, lambda given: assemble(given["parts"]))
-        whole.origin = frozenset().union(*(part.origin for part in parts))
-        return whole
-    step = found.get(value.content)
-    if step is None or step.shape == value.shape:
-        return step
-    return Step("reshape", {"self": step}, partial(_reshaped, value.shape), origin=step.origin)
-
-
-def _reshaped(shape: Shape, given: dict[str, Any]) -> Array:
-    return np.reshape(given["self"], shape)
-
-
-class _Follower:
+class Follower(ABC):
     """Meets the recorded values again: by their place at a module, by their numbers inside one."""
 
     def __init__(
-        self,
-        reference: TorchAdapter,
-        recording: Recording,
-        wanted: Collection[Value],
-        known: Collection[int],
+        self, reference: TorchAdapter, recording: Recording, wanted: Collection[int]
     ) -> None:
-        self.tracer = Tracer(reference, unfuse, self._seen)
-        self.found: dict[int, Step] = {}
-        self._kind = reference.tensor_type
-        self._wanted, self._known = {value.content for value in wanted}, known
+        """``wanted`` are the contents to look for among the operators' results."""
+        self._reference, self._wanted = reference, wanted
+        self._tracer = Tracer(reference, unfuse, self._seen)
         self._calls = (call for call in recording.calls if not call.operator)
         self._open: list[Call] = []
         self._inner: dict[Call, list[Value]] = defaultdict(list)
         for call in recording.calls:
             values = (*call.inputs.values(), *call.outputs.values()) if call.operator else ()
-            self._inner[call.module] += [value for value in values if value.content in self._wanted]
+            self._inner[call.module] += [value for value in values if value.content in wanted]
+
+    @abstractmethod
+    def _as(self, step: Step, value: Value, is_inner: bool) -> Step:
+        """The step that the reference's later ones are to start from."""
+
+    def follow(self, feed: Feed) -> None:
+        reference, tracer = self._reference, self._tracer
+        arguments = feed.for_model(reference)
+        tensors = (tensor for _, tensor in trees.leaves(arguments, reference.tensor_type))
+        for tensor, named in zip(tensors, feed.named_arrays(reference).items(), strict=True):
+            tracer.bind(tensor, Step("input", origin=_origin_of_input(*named)))
+
+        def run() -> None:
+            with tracer.tracing():
+                invoke(reference.model, arguments)
+
+        with suppress(_Found):
+            reference.perform(run, self)
 
     def enter(self, node: Node, arguments: Arguments) -> Arguments:
         call = next(self._calls, None)
@@ -117,34 +97,46 @@ class _Follower:
             raise _Found  # the reference has taken another way this time
         self._meet(arguments, call.inputs)
         self._open.append(call)
-        self.tracer.module = node
+        self._tracer.module = node
         return arguments
 
     def leave(self, node: Node, result: Any) -> Any:
         self._meet(result, self._open.pop().outputs)
-        self.tracer.module = self._open[-1].node if self._open else None
+        self._tracer.module = self._open[-1].node if self._open else None
         return result
 
     def abandon(self) -> None:
         self._open.pop()
 
     def _meet(self, tree: Any, values: dict[trees.Slot, Value]) -> None:
-        with self.tracer.paused():
-            for slot, tensor in trees.leaves(tree, self._kind):
+        with self._tracer.paused():
+            for slot, tensor in trees.leaves(tree, self._reference.tensor_type):
                 if slot in values:
-                    step = self.tracer.step_of(tensor)
-                    if (other := self._as(step, values[slot])) is not step:
-                        self.tracer.bind(tensor, other)
+                    step = self._tracer.step_of(tensor)
+                    if (other := self._as(step, values[slot], False)) is not step:
+                        self._tracer.bind(tensor, other)
 
     def _seen(self, step: Step) -> None:
         """Inside a module. A fused operator's own steps count too."""
         values = self._inner[self._open[-1]] if self._open else []
         for inner in (*_unfused(step), step) if values else ():
             if value := _equal(inner, values):
-                self._as(inner, value)
+                self._as(inner, value, True)
 
-    def _as(self, step: Step, value: Value) -> Step:
-        """The step that the reference's later ones are to start from."""
+
+class _Finder(Follower):
+    def __init__(
+        self,
+        reference: TorchAdapter,
+        recording: Recording,
+        wanted: Collection[int],
+        known: Collection[int],
+    ) -> None:
+        super().__init__(reference, recording, wanted)
+        self.found: dict[int, Step] = {}
+        self._known = known
+
+    def _as(self, step: Step, value: Value, is_inner: bool) -> Step:
         if value.content in self._wanted:
             self.found.setdefault(value.content, step)
             if len(self.found) == len(self._wanted):

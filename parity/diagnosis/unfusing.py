@@ -36,7 +36,9 @@ def _attention(step: Step) -> Step:
     if given["is_causal"]:
         mask = Step("constant", read=partial(_triangle, query.shape[-2], given["key"].shape[-2]))
     if mask and (given["is_causal"] or mask.value.dtype == bool):
-        scores = made("masked_fill", self=scores, mask=made("logical_not", self=mask), v=_BLOCKED)
+        scores = made(
+            "masked_fill", self=scores, mask=made("logical_not", self=mask), value=_BLOCKED
+        )
     elif mask:
         scores = made("add", self=scores, other=made("clamp_min", self=mask, min=_BLOCKED))
     return made("matmul", self=made("softmax", self=scores, dim=-1), other=value)

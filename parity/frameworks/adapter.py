@@ -13,6 +13,7 @@ from functools import cached_property, partial
 from typing import Any, ClassVar, Protocol
 
 from parity.errors import ModelError, origin, summarise
+from parity.files import StorageError
 from parity.records import Array, Entry, Node, Weight
 
 Arguments = dict[Any, Any]
@@ -200,6 +201,8 @@ class Adapter(ABC):
                 result = work()
                 self.wait()
                 return result
+            except StorageError:
+                raise
             except Exception as error:
                 causes = (error, error.__cause__)
                 node = next((node for seen, node in raised if seen in causes), None)

@@ -19,6 +19,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from parity.aten import compute
 from parity.frameworks.torch_side import TorchAdapter, to_numpy
 from parity.records import Array, Node
 from parity.steps import Origin, Step, read_only
@@ -27,7 +28,7 @@ _Geometry = tuple[tuple[int, ...], tuple[int, ...], int]
 _PRODUCTS = ("linear", "matmul", "bmm", "mm", "addmm", "baddbmm", "einsum")
 _SPELLINGS = {
     "view": "reshape",
-    "_unsafe_view": "reshape",
+    "unsafe_view": "reshape",
     "bmm": "matmul",
     "mm": "matmul",
     "swapaxes": "transpose",
@@ -39,7 +40,7 @@ _SPELLINGS = {
 }
 
 
-def operator(name: str, *arguments: Any, **settings: Any) -> Array:
+def _operator(name: str, *arguments: Any, **settings: Any) -> Array:
     """Run an aten operator on arrays."""
     with torch.inference_mode():
         found = getattr(torch.ops.aten, name)
@@ -80,7 +81,7 @@ def _run(function: Any, spoken: set[str], index: int | None, arguments: dict[str
 
 def made(name: str, **arguments: Any) -> Step:
     """A step that the reference takes inside a fused operator."""
-    step = Step(name, arguments, lambda given: operator(name, *given.values()))
+    step = Step(name, arguments, lambda given: _operator(name, *given.values()))
     step.origin = _origin(name, step.operands)
     return step
 
@@ -99,14 +100,6 @@ def _origin(name: str, operands: list[Step], is_integer: bool = False) -> Origin
 
 def _geometry(tensor: Any) -> _Geometry:
     return tuple(tensor.shape), tuple(tensor.stride()), tensor.storage_offset()
-
-
-def _overwritten(whole: _Geometry, part: _Geometry, size: int, given: dict[str, Any]) -> Array:
-    before = _given(given["self"])
-    memory = torch.zeros(size, dtype=before.dtype)
-    memory.as_strided(*whole).copy_(before)
-    memory.as_strided(*part).copy_(_given(given["part"]))
-    return to_numpy(memory.as_strided(*whole))
 
 
 class Tracer(TorchDispatchMode):
@@ -146,9 +139,11 @@ class Tracer(TorchDispatchMode):
         step, heard = self._steps[tensor]
         for part, place in self._writes.get(_address(tensor), [])[heard:]:
             size = tensor.untyped_storage().nbytes() // tensor.element_size()
-            write = partial(_overwritten, _geometry(tensor), place, size)
+            layout = {"whole": _geometry(tensor), "place": place, "size": size}
+            given = {"self": step, "part": part, **layout}
+            write = partial(compute, "overwrite")
             origin = step.origin | part.origin
-            step = Step("overwrite", {"self": step, "part": part}, write, None, origin, self.module)
+            step = Step("overwrite", given, write, None, origin, self.module)
             self.bind(tensor, step)
         return step  # type: ignore[no-any-return]
 
@@ -177,8 +172,9 @@ class Tracer(TorchDispatchMode):
         for index, tensor in enumerate(result if is_several else [result]):
             if not torch.is_tensor(tensor) or (written is None and args and tensor is args[0]):
                 continue
-            run = partial(_run, func, set(kwargs), index if is_several else None)
-            step = Step(name, arguments, run, module=self.module)
+            part = index if is_several else None
+            run = partial(_run, func, set(kwargs), part)
+            step = Step(name, arguments, run, module=self.module, part=part)
             step.origin = _origin(name, step.operands, not tensor.is_floating_point())
             step = self._unfuse(step)
             if written is not None and tensor.nbytes < tensor.untyped_storage().nbytes():

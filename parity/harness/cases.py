@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -22,9 +22,11 @@ from parity.harness.port import Port, Text
 from parity.harness.references import Reference, port_config_of
 from parity.harness.samples import stock_inputs, takes_text
 from parity.judging.limits import Limit, load_limits
+from parity.memory import check_memory
 from parity.migration.mapping import WeightMapping
 from parity.options import check_dtype, check_mode
 from parity.result import Result
+from parity.runs.oracle import Oracle
 
 Progress = Callable[[str], None]
 
@@ -41,6 +43,7 @@ class Settings:
     emulate: bool = False
     recordings: Path | None = None
     """The folder of the recordings that stand in for the references."""
+    memory: int | None = None
 
     @classmethod
     def parse(
@@ -52,11 +55,13 @@ class Settings:
         dtype: str | None = None,
         emulate: bool = False,
         recordings: str | None = None,
+        memory: str | None = None,
     ) -> Settings:
         rules = tuple(load_limits(list(limits)))
         devices = Device.parse(device), Device.parse(reference_device)
         folder = Path(recordings).absolute() if recordings else None
-        return cls(*devices, rules, check_mode(mode), check_dtype(dtype), emulate, folder)
+        mode, dtype = check_mode(mode), check_dtype(dtype)
+        return cls(*devices, rules, mode, dtype, emulate, folder, check_memory(memory))
 
     def require_devices(self) -> None:
         """Raise if a device is absent, or lacks the dtype.
@@ -103,12 +108,12 @@ class Case:
 
     def load(self, reference: Any, port: Any, inputs: Inputs) -> WeightMapping | None:
         """Give the port its weights. The result is the mapping, if the declaration uses one."""
-        with self._running("port", "the weights function"):
+        with self.running("port", "the weights function"):
             return load_declared(self.port, reference, port, inputs)
 
     def build_unloaded(self) -> tuple[Any, Any, Inputs]:
         """The reference with its weights, the port as it was built, and their inputs."""
-        from parity.frameworks import mindspore_side, torch_side
+        from parity.frameworks import torch_side
         from parity.harness import checkpoints
 
         declared = self.port
@@ -117,14 +122,11 @@ class Case:
             config = reference.config
         else:
             config = copy.deepcopy(declared.config)
-            with self._running("reference", "building the reference"), torch_side.seeded(0):
+            with self.running("reference", "building the reference"), torch_side.seeded(0):
                 reference = declared.reference(*_given(config))
-        loaded_later = declared.weights is not None
-        lazily = mindspore_side.uninitialised() if loaded_later else nullcontext()
-        with self._running("port", "building the port"), lazily:
-            port = declared.port(*_given(port_config_of(declared, config)))
+        port = self.port_on(config)
         require_models(reference, port)
-        if loaded_later and not self.pretrained:
+        if declared.weights is not None and not self.pretrained:
             checkpoints.seed_weights(torch_side.TorchAdapter(reference))
         inputs = declared.inputs
         if isinstance(inputs, Text):
@@ -132,15 +134,24 @@ class Case:
             tokenizer = checkpoints.load_tokenizer(declared, config) if real_text else None
             inputs = stock_inputs(inputs, config, reference, port, tokenizer)
         elif callable(inputs):
-            with self._running("inputs", "the inputs function"):
+            with self.running("inputs", "the inputs function"):
                 inputs = inputs(config)
         return reference, port, inputs
+
+    def port_on(self, config: Any) -> Any:
+        """The port for this config of the reference, ready to be loaded."""
+        from parity.frameworks import mindspore_side
+
+        declared = self.port
+        lazily = nullcontext() if declared.weights is None else mindspore_side.uninitialised()
+        with self.running("port", "building the port"), lazily:
+            return declared.port(*_given(port_config_of(declared, config)))
 
     def build_port(self) -> Any:
         """The port alone, on the declared config. Its weights take no memory until they are set."""
         from parity.frameworks import mindspore_side
 
-        with self._running("port", "building the port"), mindspore_side.uninitialised():
+        with self.running("port", "building the port"), mindspore_side.uninitialised():
             config = port_config_of(self.port, copy.deepcopy(self.port.config))
             return self.port.port(*_given(config))
 
@@ -150,7 +161,7 @@ class Case:
 
         is_lazy = hasattr(self.port.reference, "from_pretrained")
         lazily = torch_weights.without_values() if is_lazy else nullcontext()
-        with self._running("reference", "building the reference"), lazily:
+        with self.running("reference", "building the reference"), lazily:
             return self.port.reference(*_given(copy.deepcopy(self.port.config)))
 
     @property
@@ -184,8 +195,6 @@ class Case:
     @contextmanager
     def built(self, settings: Settings, progress: Progress = lambda step: None) -> Iterator[Built]:
         """Both models, with MindSpore set up for them until the block ends."""
-        from parity.frameworks import mindspore_side, torch_side
-
         declared = self.port
         options = {
             "limits": [*load_limits(declared.limits), *settings.limits],
@@ -194,12 +203,36 @@ class Case:
             "dtype": settings.dtype,
             "progress": progress,
         }
-        threads = torch_side.one_thread() if settings.device.kind == "cpu" else nullcontext()
-        with mindspore_side.fresh_state(settings.mode), threads:
+        with self.prepared(settings):
+            if settings.recordings:
+                from parity.harness.recorded import replayed
+
+                progress("opening the recording")
+                yield Built(self, (*replayed(self, settings.recordings), None), options)
+                return
+            from parity.frameworks import torch_side
+
             progress(f"loading {declared.pretrained}" if self.pretrained else "building the models")
             reference, port, inputs = self.build()
             reference = reference.to(torch_side.find_device(settings.reference_device))
-            yield Built(self, (reference, port, inputs), options)
+            yield Built(self, (reference, port, inputs), options, settings.memory)
+
+    @contextmanager
+    def prepared(self, settings: Settings) -> Iterator[None]:
+        """The state of both frameworks in which this case is built and run."""
+        from parity.frameworks import mindspore_side
+
+        with ExitStack() as stack:
+            stack.enter_context(mindspore_side.fresh_state(settings.mode))
+            if settings.device.kind == "cpu" and not settings.recordings:
+                from parity.frameworks import torch_side
+
+                stack.enter_context(torch_side.one_thread())
+            if settings.emulate:
+                from parity.emulation.emulating import emulate_missing_kernels
+
+                stack.enter_context(emulate_missing_kernels())
+            yield
 
     def _checkpoint_config(self) -> Any:
         """Checked before any weights are fetched. None if the reference is not transformers'."""
@@ -211,7 +244,7 @@ class Case:
         return config
 
     @contextmanager
-    def _running(self, side: str, step: str) -> Iterator[None]:
+    def running(self, side: str, step: str) -> Iterator[None]:
         try:
             yield
         except ParityError:
@@ -227,15 +260,19 @@ class Case:
 @dataclass(frozen=True)
 class Built:
     case: Case
-    arguments: tuple[Any, Any, Inputs]
+    arguments: tuple[Any, Any, Any]
+    """The reference, the port and their inputs; or a recording, the port and None."""
     options: dict[str, Any]
+    memory: int | None = None
 
     def compare(self) -> Result:
-        name, diagnosers = self.case.name, self.case.port.diagnosers
-        return compare(*self.arguments, **self.options, diagnosers=diagnosers, name=name)
+        more: dict[str, Any] = {"diagnosers": self.case.port.diagnosers, "memory": self.memory}
+        return compare(*self.arguments, **self.options | more, name=self.case.name)
 
     def compare_generation(self) -> Result | None:
         """None if the port turns out to be no decoder, and was not declared as one."""
+        if isinstance(self.arguments[0], Oracle):  # a recording has one pass, and cannot decode
+            return None
         decoder, name = self.case.port.decoder or None, self.case.generation_name
         try:
             return compare_generation(*self.arguments, **self.options, decoder=decoder, name=name)

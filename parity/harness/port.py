@@ -37,6 +37,21 @@ class Text:
 
 
 @dataclass(frozen=True)
+class _WithoutTorch:
+    """Stands for the reference, so that the port can be declared and compared with a recording."""
+
+    name: str
+
+    def __call__(self, *arguments: Any, **options: Any) -> Any:
+        raise UsageError(
+            f"The reference of {self.name!r} needs torch, which is not installed. Install it, or "
+            "run `parity record` where it is, and give --recordings here."
+        )
+
+    from_pretrained = __call__
+
+
+@dataclass(frozen=True)
 class Port:
     """A MindSpore port and its reference."""
 
@@ -84,6 +99,8 @@ class Port:
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not self.name:
             raise UsageError("A Port's first argument is its name, such as 'bert'.")
+        if type(self.reference).__name__ == "DummyObject":  # transformers' class, without torch
+            object.__setattr__(self, "reference", _WithoutTorch(self.name))
         for side in ("reference", "port"):
             build = getattr(self, side)
             is_model = hasattr(build, "state_dict") and not isinstance(build, type)

@@ -7,18 +7,21 @@ A port that rounds that product otherwise, or not at all, is as right as the ref
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable
 from contextlib import ExitStack
 from glob import escape
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from parity import trees
+from parity.capture.inputs import Feed
+from parity.frameworks.adapter import Arguments
 from parity.judging.limits import Limit
 from parity.judging.measure import measure
 from parity.precision.formats import UNITS, nudged
-from parity.records import Call, Recording
+from parity.records import Call, Node, Recording
 from parity.result import ACCUMULATED_LIMIT, OWN_LIMIT, Result, passing_limit
+from parity.runs.oracle import Oracle
 from parity.runs.trace import Trace
 
 if TYPE_CHECKING:
@@ -30,11 +33,7 @@ _REASON = "The reference moves by {:.1e} there when the last bit of its tables d
 
 
 def rounding_limits(
-    result: Result,
-    trace: Trace,
-    reference: TorchAdapter,
-    recording: Recording,
-    record: Callable[[], Recording],
+    result: Result, trace: Trace, reference: Oracle, recording: Recording
 ) -> list[Limit]:
     """Limits for the cells that use such a table, if they have failed by little."""
     if result.environment.dtype in UNITS:  # the noise floor has measured it
@@ -50,7 +49,7 @@ def rounding_limits(
     is_slight = any(error is not None and error < _LARGEST for error in errors)
     if result.passed or not is_slight or not any(map(_has_table, recording.calls)):
         return []
-    spreads = _spreads(reference, recording, record)
+    spreads = defaultdict(float, reference.spreads(recording))
     rules = []
     for path, index in users.items():
         if (limit := _limit(spreads[index])) > OWN_LIMIT:
@@ -81,10 +80,11 @@ def _uses_table(call: Call) -> bool:
     return is_last or _has_table(call) or any(_has_table(c) and not c.children for c in inner)
 
 
-def _spreads(
-    reference: TorchAdapter, recording: Recording, record: Callable[[], Recording]
-) -> dict[int, float]:
-    """By the index of each call: how far its result moves."""
+def spreads_of(reference: TorchAdapter, feed: Feed, recording: Recording) -> dict[int, float]:
+    """By the index of each call: how far its result moves. Empty for a model without tables."""
+    if not any(map(_has_table, recording.calls)):
+        return {}
+    gauge = _Gauge(reference, recording)
     with ExitStack() as undo:
         for weight, tensor in reference.tensors.items():
             if not weight.required and reference.dtype_of(tensor) == "float32":
@@ -93,14 +93,30 @@ def _spreads(
                 dtype = reference.rounded_tables.get(weight)
                 moved_table = nudged(table, dtype) if dtype else table * np.float32(1 + 2**-23)
                 reference.overwrite(weight, np.asarray(moved_table))
-        again = record()
-        undo.callback(again.release)
-        calls = (call for call in recording.calls if not call.operator)
-        spreads: dict[int, float] = defaultdict(float)
-        for call, other in zip(calls, again.calls, strict=False):
-            for slot, value in call.outputs.items():
-                moved = other.outputs.get(slot)
-                if moved and value.floating and moved.shape == value.shape:
-                    error = measure(moved.load(), value).error
-                    spreads[call.index] = max(spreads[call.index], error)
-        return spreads
+        reference.run(feed.for_model(reference), gauge)
+    return gauge.spreads
+
+
+class _Gauge:
+    def __init__(self, reference: TorchAdapter, recording: Recording) -> None:
+        self.spreads: dict[int, float] = {}
+        self._reference = reference
+        self._calls = (call for call in recording.calls if not call.operator)
+        self._open: list[Call | None] = []
+
+    def enter(self, node: Node, arguments: Arguments) -> Arguments:
+        self._open.append(next(self._calls, None))
+        return arguments
+
+    def leave(self, node: Node, result: Any) -> Any:
+        call = self._open.pop()
+        for slot, tensor in trees.leaves(result, self._reference.tensor_type):
+            value = call.outputs.get(slot) if call else None
+            if call and value and value.floating:
+                moved = np.asarray(self._reference.to_numpy(tensor), order="C")
+                error = measure(moved, value).error if moved.shape == value.shape else 0.0
+                self.spreads[call.index] = max(self.spreads.get(call.index, 0.0), error)
+        return result
+
+    def abandon(self) -> None:
+        self._open.pop()

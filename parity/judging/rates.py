@@ -6,7 +6,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -15,16 +15,14 @@ from parity.judging.culprits import Diagnosis, Finding
 from parity.judging.source import locate
 from parity.records import Call, Node
 from parity.runs.bench import Bench
+from parity.runs.oracle import Oracle
 from parity.runs.trace import Frame, Trace
-
-if TYPE_CHECKING:
-    from parity.frameworks.torch_side import TorchAdapter
 
 _SAME = 2e-3
 _SHAPE = (256, 4, 2, 2, 2)
 
 
-class _Rates:
+class Rates:
     """What each part of a model drops in training mode, measured once for parts that are alike."""
 
     def __init__(self, model: Adapter) -> None:
@@ -71,11 +69,9 @@ def _heeds_mode(kind: type, method: str) -> bool:
     return "drop" in kind.__name__.lower() or "training" in getattr(code, "co_names", ())
 
 
-def rate_findings(
-    bench: Bench, trace: Trace, reference: TorchAdapter
-) -> Iterator[tuple[Node, Finding]]:
+def rate_findings(bench: Bench, trace: Trace, theirs: Oracle) -> Iterator[tuple[Node, Finding]]:
     """A dropout that the port leaves out altogether is no fault: it may be meant for inference."""
-    ours, theirs = _Rates(bench.port), _Rates(reference)
+    ours = Rates(bench.port)
     called = bench.anchors.calls_of
     on_value: dict[int, list[tuple[Frame, float]]] = defaultdict(list)
     for frame in trace.frames:
@@ -83,7 +79,9 @@ def rate_findings(
         rate = ours.of(frame.node, len(site.item.shape)) if site else None
         if site and site.view and rate is not None:
             content = site.view.value.content
-            if any(theirs.of(c.node) is not None for c in bench.anchors.consumers.get(content, ())):
+            if any(
+                theirs.rate_of(c.node) is not None for c in bench.anchors.consumers.get(content, ())
+            ):
                 on_value[content].append((frame, rate))
                 continue
         node = frame.node
@@ -107,14 +105,14 @@ def rate_findings(
 
 
 def _rates_around(
-    frame: Frame, theirs: _Rates, called: Mapping[Node, list[Call]], takes_scores: bool
+    frame: Frame, theirs: Oracle, called: Mapping[Node, list[Call]], takes_scores: bool
 ) -> set[float]:
     """What the rate may be, where no module of the reference takes the same tensor."""
     for outer in (outer for outer in frame.lineage() if outer.span and outer.counterparts):
         nodes = list(outer.counterparts[0].node.walk())
-        rates = {node: rate for node in nodes if (rate := theirs.of(node)) is not None}
+        rates = {node: rate for node in nodes if (rate := theirs.rate_of(node)) is not None}
         calls = (call for node in nodes if node not in rates for call in called.get(node, ()))
-        unseen = theirs.stated(nodes) | {rate for call in calls for rate in call.rates}
+        unseen = theirs.rates_stated(nodes) | {rate for call in calls for rate in call.rates}
         unseen |= {rate for node, rate in rates.items() if not called.get(node)}
         if takes_scores:  # a fused attention is given its rate, and calls no module
             return unseen
@@ -124,9 +122,9 @@ def _rates_around(
 
 
 def _on_one_value(
-    group: list[tuple[Frame, float]], takers: list[Call], theirs: _Rates
+    group: list[tuple[Frame, float]], takers: list[Call], theirs: Oracle
 ) -> Iterator[tuple[Node, Finding]]:
-    due = [rate for call in takers if (rate := theirs.of(call.node)) is not None]
+    due = [rate for call in takers if (rate := theirs.rate_of(call.node)) is not None]
     beside = [rate for call in takers if call.parent for rate in call.parent.rates]
     kept = [math.prod(1 - rate for rate in rates) for rates in ([r for _, r in group], due)]
     if abs(kept[0] - kept[1]) > _SAME:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from parity.pairing.fingerprints import Fingerprint, Links
 from parity.precision.formats import rounded
-from parity.records import Node, Recording, Weight
+from parity.records import Node, NotKeptError, Recording, Weight
 from parity.runs.trace import Trace
 
 
@@ -102,7 +102,10 @@ def _all_hold(nodes: list[Node], number: float, links: Links) -> bool:
     """Whether each has a weight filled with this number, or a fused vector partly so."""
 
     def holds(weight: Weight) -> bool:
-        array = rounded(weight.read(), links.dtype)
+        try:
+            array = rounded(weight.read(), links.dtype)
+        except NotKeptError:
+            return False
         return bool((array == number).mean() > (0.05 if array.ndim == 1 else 0.999))
 
     return bool(nodes) and all(any(map(holds, node.weights)) for node in nodes)

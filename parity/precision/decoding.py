@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from functools import partial
 from typing import TYPE_CHECKING
 
 from parity import trees
@@ -10,6 +11,7 @@ from parity.capture.inputs import Feed
 from parity.capture.masks import Padding
 from parity.capture.recorder import record
 from parity.frameworks.adapter import Arguments
+from parity.precision.gauging import errors_in_half
 from parity.precision.noise import NoiseFloor
 from parity.records import Noise, Value
 
@@ -28,7 +30,7 @@ def noise_of_results(reference: TorchAdapter, calls: Iterable[Arguments], dtype:
         feed = Feed.of_arguments(arguments, [reference])
         recording = record(reference, feed, Padding(feed.named_arrays(reference), channels))
         try:
-            floor = NoiseFloor(reference, feed, dtype)
+            floor = NoiseFloor(partial(errors_in_half, reference, feed), dtype)
             floor.measure_free(recording)
         finally:
             recording.release()

@@ -15,6 +15,7 @@ from parity.frameworks.kernels import Kernel
 from parity.judging.culprits import Diagnosis, Finding
 from parity.precision.formats import UNITS, format_of
 from parity.records import Node
+from parity.runs.oracle import Oracle
 from parity.runs.trace import Launch
 from parity.runs.treatments import Treatment
 from parity.wording import some
@@ -46,13 +47,11 @@ class Narrowing(Treatment):
                 self._heard[kind].setdefault(self._running(), self._launch(kernel.name, dtype))
         return kernel.launch(kernel.arguments)
 
-    def judged(
-        self, reference: TorchAdapter, feed: Feed, dtype: str
-    ) -> tuple[list[tuple[Node, Finding]], list[str]]:
+    def judged(self, reference: Oracle, dtype: str) -> tuple[list[tuple[Node, Finding]], list[str]]:
         """Findings, and notes: an angle's error grows with position, and a softmax's does not."""
         if not any(self._heard.values()):
             return [], []
-        narrow = _narrow_in(reference, feed, dtype)
+        narrow = reference.narrow_in(dtype)
         angles, softmaxes = (
             self._heard[k] if k not in narrow else {} for k in ("angles", "softmax")
         )
@@ -84,7 +83,7 @@ def _finding(launch: Launch) -> Finding:
     return Finding("precision", "", None, launch.place, Diagnosis("precision", evidence, fix))
 
 
-def _narrow_in(reference: TorchAdapter, feed: Feed, dtype: str) -> set[str]:
+def narrow_in(reference: TorchAdapter, feed: Feed, dtype: str) -> set[str]:
     """The kinds of step that the reference does not raise either."""
     from parity.frameworks import half_torch
 

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING
@@ -61,26 +61,46 @@ def working_in(
     dtype: object, theirs: TorchAdapter, ours: MindSporeAdapter, feed: Feed
 ) -> Iterator[Working]:
     """The reference as the oracle, and the port in ``dtype`` or, without one, as it is."""
-    from parity.frameworks import half_mindspore, half_torch, mindspore_side
+    from parity.frameworks import half_torch
+
+    def prepare(working: Working, lost_to: str | None) -> AbstractContextManager[None]:
+        arrays = _restored_tables(theirs, ours)
+        arrays |= _as_stored(theirs, ours, lost_to) if lost_to else {}
+        is_changed = working.reference_dtype in UNITS or working.is_half or arrays
+        return half_torch.raised(theirs, arrays) if is_changed else nullcontext()
+
+    with port_working_in(dtype, theirs.dtype, ours, feed, prepare) as working:
+        yield working
+
+
+@contextmanager
+def port_working_in(
+    dtype: object,
+    reference_dtype: str | None,
+    ours: MindSporeAdapter,
+    feed: Feed,
+    prepare: Callable[[Working, str | None], AbstractContextManager[None]],
+) -> Iterator[Working]:
+    """``prepare`` readies the reference. If the port is to be cast from weights in half precision,
+    it is told their dtype."""
+    from parity.frameworks import half_mindspore, mindspore_side
 
     asked = check_dtype(dtype)
-    stored, given = (side.dtype or feed.dtype or "float32" for side in (ours, theirs))
+    stored, given = (held or feed.dtype or "float32" for held in (ours.dtype, reference_dtype))
     if any(ours.dtype_of(tensor) in UNITS for tensor in ours.tensors.values()):
         mindspore_side.forget_operators()
     present = _present_dtype(stored, {asked, given}, ours, feed) if asked != stored else stored
     working = Working(asked or present, given)
+    is_cast = working.dtype != present
     with ExitStack() as undo:
-        arrays = _restored_tables(theirs, ours)
-        if working.dtype != present:
+        if is_cast and working.is_half:
+            half_mindspore.require_matmul(working.dtype)
+        undo.enter_context(prepare(working, stored if is_cast and stored in UNITS else None))
+        if is_cast:
             if working.is_half:
-                half_mindspore.require_matmul(working.dtype)
                 note = partial(_note_mixing, working, ours)
                 undo.enter_context(half_mindspore.reconciling(ours, note))
-            if stored in UNITS:
-                arrays |= _as_stored(theirs, ours, stored)
             undo.enter_context(half_mindspore.cast(ours, working.dtype))
-        if given in UNITS or working.is_half or arrays:
-            undo.enter_context(half_torch.raised(theirs, arrays))
         try:
             yield working
         except ModelError as error:

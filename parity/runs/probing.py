@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -15,11 +14,9 @@ from parity.pairing.layouts import View
 from parity.records import Array, Call, Node, Shape, Value, Weight
 from parity.result import Bound, Measurement
 from parity.runs.bench import Bench
+from parity.runs.oracle import Oracle
 from parity.runs.trace import Frame, Trace
 from parity.runs.treatments import ExactKernels, Treatment
-
-if TYPE_CHECKING:
-    from parity.frameworks.torch_side import TorchAdapter
 
 _NORM_SPREADS = (1e-3, 3e2)
 """Epsilon shows at the first. The squares of the second overflow float16."""
@@ -32,7 +29,7 @@ class Probe:
     """A cell and its counterpart, on one synthetic input."""
 
     bench: Bench
-    reference: TorchAdapter
+    reference: Oracle
     frame: Frame
     call: Call
     shape: Shape
@@ -40,16 +37,14 @@ class Probe:
 
     @property
     def given(self) -> Array:
-        return np.asarray(_noise(self.shape) * np.float32(self.spread))
+        return synthetic(self.shape, self.spread)
 
     @property
     def limit(self) -> Bound:
         return self.bench.limits.own(self.frame.node, value=self._views[1].value)
 
     def due(self, given: Array | None = None) -> Value:
-        reference = self.reference
-        tensor = reference.from_numpy(self.given if given is None else given, reference.dtype)
-        array = reference.to_numpy(reference.parts[self.call.node](tensor))
+        array = self.reference.respond(self.call.node, self.given if given is None else given)
         return Value(lambda: array, array.shape, True, self.call, 0, -1)
 
     def attempt(self, treatment: Treatment | None = None) -> Array:
@@ -84,7 +79,7 @@ class Probe:
 
 
 def failed_probes(
-    bench: Bench, trace: Trace, reference: TorchAdapter
+    bench: Bench, trace: Trace, reference: Oracle
 ) -> Iterator[tuple[Probe, Measurement]]:
     """At most one for each cell."""
     tried, failed = set[tuple[Node, Node]](), set[Node]()
@@ -93,11 +88,11 @@ def failed_probes(
         if not call or (frame.node, call.node) in tried or bench.limits.own(frame.node).absolute:
             continue
         tried.add((frame.node, call.node))
-        is_norm = bool(call.weights) or "norm" in call.node.kind.__name__.lower()
         made = frame.outputs[0]
-        if not is_norm and (made.item.is_remade or (made.view and made.view.value.is_remade)):
+        is_remade = made.item.is_remade or (made.view and made.view.value.is_remade)
+        if is_remade and not _is_norm(call):
             continue  # either side may finish the activation outside it
-        for spread in _NORM_SPREADS if is_norm else _ACTIVATION_SPREADS:
+        for spread in spreads_for(call):
             probe = Probe(bench, reference, frame, call, _shape(frame, call), spread)
             if found := _failure(probe):
                 failed.add(frame.node)
@@ -134,14 +129,12 @@ def _agree_on_a_slice(probe: Probe) -> bool:
 
 def _reference_fails_too(probe: Probe, found: Measurement) -> bool:
     """Its own code may be ill-conditioned on such input, or overflow in half precision."""
-    from parity.frameworks.torch_steps import in_half
-
     dtype = probe.frame.inputs[0].dtype
     if "float16" not in dtype:
         nudged = probe.due(probe.given * np.float32(1 + 2**-23)).load()
         return 4 * measure(nudged, probe.due()).error >= found.error
-    theirs = in_half(probe.reference.parts[probe.call.node], probe.given, dtype)
-    return 3 * measure(theirs, probe.due()).error >= found.error
+    theirs = probe.reference.half_error(probe.call.node, probe.given, probe.spread, dtype)
+    return 3 * theirs >= found.error
 
 
 def _is_simple(frame: Frame) -> bool:
@@ -167,19 +160,41 @@ def _counterpart(frame: Frame) -> Call | None:
     sides = [{site.view.value.content} for site in (*frame.inputs, *frame.outputs) if site.view]
     for call in frame.counterparts:
         theirs = [{v.content for v in side.values()} for side in (call.inputs, call.outputs)]
-        is_plain = all(weight.required and _is_vector(weight) for weight in call.weights)
-        if theirs == sides and is_plain and not call.operator and not call.node.weighted_below:
+        if theirs == sides and is_probed(call):
             return call
     return None
 
 
+def is_probed(call: Call) -> bool:
+    """Whether this call of the reference may be the counterpart in a probe."""
+    is_plain = all(weight.required and _is_vector(weight) for weight in call.weights)
+    if not is_plain or call.operator or call.node.weighted_below:
+        return False
+    given, made = (list(side.values()) for side in (call.inputs, call.outputs))
+    if len(given) != 1 or len(made) != 1:
+        return False
+    return given[0].shape == made[0].shape and given[0].content != made[0].content
+
+
+def _is_norm(call: Call) -> bool:
+    return bool(call.weights) or "norm" in call.node.kind.__name__.lower()
+
+
+def spreads_for(call: Call) -> tuple[float, ...]:
+    return _NORM_SPREADS if _is_norm(call) else _ACTIVATION_SPREADS
+
+
 def _shape(frame: Frame, call: Call) -> Shape:
-    """The real one, cut short along the axes that are not channels if both sides lay it alike."""
+    """The real one, cut short if both sides lay it alike."""
     view = frame.inputs[0].view
     assert view
     shape = view.value.shape
-    if view.layout.shape != shape or len(view.layout.split) > 1:
-        return shape
+    is_alike = view.layout.shape == shape and len(view.layout.split) <= 1
+    return shortened(shape, call) if is_alike else shape
+
+
+def shortened(shape: Shape, call: Call) -> Shape:
+    """Along the axes that are not channels."""
     channels = {length for weight in call.weights for length in weight.shape} - {1}
     is_kept = [length in channels for length in shape]
     if not any(is_kept):
@@ -187,6 +202,10 @@ def _shape(frame: Frame, call: Call) -> Shape:
             axis == len(shape) - 1 or (axis == 1 and len(shape) > 3) for axis in range(len(shape))
         ]
     return tuple(n if kept else min(n, _SHORT) for n, kept in zip(shape, is_kept, strict=True))
+
+
+def synthetic(shape: Shape, spread: float) -> Array:
+    return np.asarray(_noise(shape) * np.float32(spread))
 
 
 @lru_cache(maxsize=8)

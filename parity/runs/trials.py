@@ -12,7 +12,7 @@ from collections.abc import Callable, Collection
 from dataclasses import replace
 from itertools import pairwise
 
-from parity.capture.recorder import CloseUp
+from parity.capture.assembly import CloseUp
 from parity.frameworks.kernels import hearing_dropout
 from parity.pairing.siblings import crossed_siblings
 from parity.records import Node, Recording

@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
+from scipy.special import expit
 
+from parity.aten import compute
 from parity.diagnosis.mistakes.common import close, factor_of, number, scalar
 from parity.diagnosis.scene import Mistake, Scene
-from parity.frameworks.torch_steps import operator
 from parity.records import Array
 from parity.steps import Changes, Step
 
@@ -31,7 +31,7 @@ class Function:
 
 
 def _aten(name: str, spelling: str, called: str, **settings: object) -> Function:
-    return Function(name, spelling, partial(operator, called, **settings))
+    return Function(name, spelling, lambda x: compute(called, {"self": x, **settings}))
 
 
 FUNCTIONS = (
@@ -39,9 +39,7 @@ FUNCTIONS = (
     _aten(
         "the tanh approximation of GELU", "nn.GELU(approximate=True)", "gelu", approximate="tanh"
     ),
-    Function(
-        "quick GELU", "x * ops.sigmoid(1.702 * x)", lambda x: x * operator("sigmoid", 1.702 * x)
-    ),
+    Function("quick GELU", "x * ops.sigmoid(1.702 * x)", lambda x: x * expit(1.702 * x)),
     _aten("ReLU", "nn.ReLU()", "relu"),
     _aten("SiLU", "nn.SiLU()", "silu"),
     _aten("tanh", "nn.Tanh()", "tanh"),

@@ -1,0 +1,19 @@
+"""A memory budget, as users write it."""
+
+from __future__ import annotations
+
+from pydantic import ByteSize, TypeAdapter, ValidationError
+
+from parity.errors import UsageError
+
+
+def check_memory(memory: object) -> int | None:
+    """In bytes. None stays None."""
+    if memory is None:
+        return None
+    try:
+        return max(int(TypeAdapter(ByteSize).validate_python(memory)), 1)
+    except ValidationError:
+        raise UsageError(
+            f"{memory!r} is not a memory budget. Give bytes, or a size such as '16GB' or '512MiB'."
+        ) from None
