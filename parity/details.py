@@ -134,7 +134,8 @@ def _gaps(reference: Array, port: Array, unjudged: Array | None) -> Array:
 def _largest(values: Array) -> Array:
     """The indices of the largest few, from the largest down."""
     few = np.argpartition(-values, min(_WORST, values.size) - 1)[:_WORST]
-    return few[np.lexsort((few, -values[few]))]
+    ordered: Array = few[np.lexsort((few, -values[few]))]
+    return ordered
 
 
 def _shaded(cells: Array, peak: float) -> list[str]:

@@ -6,6 +6,7 @@ pytest loads it in every project, so it imports nothing heavy and acts only on p
 from __future__ import annotations
 
 from collections.abc import Generator
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,15 +14,18 @@ import pytest
 
 from parity.attention.summary import AttentionSummary
 from parity.errors import ParityError
-from parity.options import PYTEST_OPTIONS, RESULTS_FILE
+from parity.options import PYTEST_OPTIONS
+from parity.report.gathering import OUTCOME, SECTIONS, Gatherer
 
 if TYPE_CHECKING:
     from parity.harness.cases import Settings
+    from parity.report.run import Run
+    from parity.report.sections import Section
 
-OUTCOME = pytest.StashKey[dict[str, Any]]()
-"""Where a test leaves its case's name and result, as plain data that xdist can carry."""
-SECTIONS = pytest.StashKey[list[dict[str, Any]]]()
-"""The same for the sections that it adds to the report."""
+__all__ = ["FUZZED", "KERNEL", "OUTCOME", "SECTIONS", "add_options", "settings_of"]
+
+KERNEL = pytest.StashKey[tuple[dict[str, Any], dict[str, Any]]]()
+"""Where an operator's test leaves its platform and finding, as plain data that xdist can carry."""
 FUZZED = "parity-fuzz"
 """The user property in which a fuzz test leaves its line for the summary."""
 
@@ -60,9 +64,11 @@ def settings_of(config: pytest.Config) -> Settings:
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    config.pluginmanager.register(AttentionSummary(config), "parity-attention")
+    attention, gatherer = AttentionSummary(config), Gatherer(config)
+    config.pluginmanager.register(attention, "parity-attention")
+    config.pluginmanager.register(gatherer, "parity-gatherer")
     if not hasattr(config, "workerinput"):
-        config.pluginmanager.register(_Summary(config), "parity-summary")
+        config.pluginmanager.register(_Summary(config, gatherer, attention), "parity-summary")
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -80,50 +86,78 @@ def pytest_sessionstart(session: pytest.Session) -> None:
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, Any, Any]:
     report = yield
-    if report.when == "call" and OUTCOME in item.stash:
-        report.parity = item.stash[OUTCOME]
-    if report.when == "call" and SECTIONS in item.stash:
-        report.parity_sections = item.stash[SECTIONS]
+    if report.when == "call" and KERNEL in item.stash:
+        report.parity_kernel = item.stash[KERNEL]
     return report
 
 
 class _Summary:
-    def __init__(self, config: pytest.Config) -> None:
-        self._config = config
-        self._outcomes: list[dict[str, Any]] = []
-        self._sections: list[dict[str, Any]] = []
+    def __init__(
+        self, config: pytest.Config, gatherer: Gatherer, attention: AttentionSummary
+    ) -> None:
+        self._config, self._gatherer, self._attention = config, gatherer, attention
+        self._kernels: list[tuple[dict[str, Any], dict[str, Any]]] = []
         self._lines: list[str] = []
         self._fuzzed: set[str] = set()
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        if outcome := getattr(report, "parity", None):
-            self._outcomes.append(outcome)
-        self._sections += getattr(report, "parity_sections", ())
+        if kernel := getattr(report, "parity_kernel", None):
+            self._kernels.append(kernel)
         self._fuzzed.update(str(line) for name, line in report.user_properties if name == FUZZED)
 
-    def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        if not self._outcomes and not self._sections:
+    def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
+        if not self._gatherer.tests:
             return
-        from parity.report.run import NotRun, Run
-        from parity.report.sections import Section
-        from parity.report.storage import from_plain, save_run
+        from parity.report.run import NotRun
+        from parity.report.saving import publish
         from parity.report.text import summary_table
-        from parity.result import Result
 
-        outcomes = sorted(self._outcomes, key=lambda outcome: outcome["name"])
-        results = [from_plain(Result, o["result"]) for o in outcomes if "result" in o]
-        sections = [from_plain(Section, section) for section in self._sections]
-        not_run = [NotRun(o["name"], o["error"]) for o in outcomes if "result" not in o]
-        self._lines = summary_table(results, [case.name for case in not_run])
-        config = self._config
+        run, config = self._run(), self._config
+        if run.passed and exitstatus in (
+            pytest.ExitCode.INTERRUPTED,
+            pytest.ExitCode.INTERNAL_ERROR,
+        ):
+            run.not_run.append(NotRun("pytest", "The run was cut short, so some tests never ran."))
+        if run.results or run.not_run:
+            self._lines = summary_table(run.results, [case.name for case in run.not_run])
         folder = config.option.parity_reports or config.rootpath / "reports"
-        path = Path(config.invocation_params.dir, folder, RESULTS_FILE)
         try:
-            save_run(path, Run(results, not_run, sections))
-            self._lines.append(f"Results: {path}")
+            self._lines += publish(Path(config.invocation_params.dir, folder), run).splitlines()
         except ParityError as error:
             self._lines.append(str(error))
             session.exitstatus = session.exitstatus or pytest.ExitCode.USAGE_ERROR
+
+    def _run(self) -> Run:
+        from parity.report.run import Run, platform
+        from parity.report.sections import Section
+        from parity.report.storage import from_plain
+        from parity.result import Result
+
+        gatherer = self._gatherer
+        outcomes = (test.outcome for test in gatherer.tests if test.outcome)
+        results = [from_plain(Result, each["result"]) for each in outcomes if "result" in each]
+        results.sort(key=lambda result: result.name)
+        sections = [
+            replace(section, ran_on=section.ran_on or platform(*gatherer.platform(test)))
+            for test in gatherer.tests
+            for section in (from_plain(Section, plain) for plain in test.sections)
+        ]
+        on = platform(*gatherer.platform())
+        sections += [replace(s, ran_on=on) for s in (*self._operators(), *self._attention.sections)]
+        return Run(results, gatherer.not_run(), sections, gatherer.checks())
+
+    def _operators(self) -> list[Section]:
+        if not self._kernels:
+            return []
+        from parity.operators.records import Finding, Platform
+        from parity.operators.report import Examination
+        from parity.operators.sections import operators_section
+
+        kernels: dict[str, list[Finding]] = {}
+        findings = (Finding(**finding) for _, finding in self._kernels)
+        for finding in sorted(findings, key=lambda f: (f.operator, f.probe, f.aspect)):
+            kernels.setdefault(finding.operator, []).append(finding)
+        return [operators_section(Examination(Platform(**self._kernels[0][0]), kernels, []))]
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         if self._fuzzed:

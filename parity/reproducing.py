@@ -33,6 +33,12 @@ def command(name: str, operands: Sequence[str], options: Sequence[str]) -> str:
     return shlex.join(["parity", name, *words])
 
 
+def with_options(subcommand: str, options: Sequence[str]) -> str:
+    words = shlex.split(subcommand)
+    end = words.index("--") if "--" in words else len(words)
+    return shlex.join([*words[:end], *options, *words[end:]])
+
+
 def this_process() -> str:
     """The test or the script that is running, without its secrets. A notebook has none."""
     if test := os.environ.get("PYTEST_CURRENT_TEST"):

@@ -19,7 +19,7 @@ from parity.files import write_text
 FORMAT, VERSION = "parity-attention", 1
 TIMES_FILE, CHECKS_FILE = "attention.json", "attention-checks.json"
 
-_TIMES = ("median ms", "IQR ms", "TFLOP/s", "x SDPA", "peak MB", "first call ms", "error")
+TIMES = ("median ms", "IQR ms", "TFLOP/s", "x SDPA", "peak MB", "first call ms", "error")
 
 
 class Report:
@@ -28,9 +28,9 @@ class Report:
         self.passed = all(row.status != WRONG for row in self.rows)
         self.timed = any(row.median for row in self.rows)
         self._baselines = {(r.platform, r.case): r for r in self.rows if r.kernel == BASELINE}
-        self._runs: dict[tuple[Platform, str], list[Row]] = defaultdict(list)
+        self.runs: dict[tuple[Platform, str], list[Row]] = defaultdict(list)
         for row in self.rows:
-            self._runs[row.platform, row.case.dtype].append(row)
+            self.runs[row.platform, row.case.dtype].append(row)
 
     def ratio(self, row: Row) -> float | None:
         """Its time over torch SDPA's on the same case."""
@@ -39,20 +39,35 @@ class Report:
 
     def lines(self) -> list[str]:
         lines = []
-        for (on, dtype), rows in self._runs.items():
-            lines.append(
-                f"{dtype}: MindSpore {on.mindspore} on {on.device}, torch {on.torch} on "
-                f"{on.reference_device}; error limit {LIMITS[dtype]:.1e}"
-                + ", or 3 times torch's error"
-                * (dtype != "float32")
-            )
-            if self.timed and on.device.split(":")[0] != on.reference_device.split(":")[0]:
-                lines.append(
-                    f"The ratios compare two devices. For one, set the reference device to "
-                    f"{on.device}."
-                )
-            lines += [*(self._times(rows) if self.timed else _checks(rows)), *_reasons(rows), ""]
+        for (on, dtype), rows in self.runs.items():
+            lines += self.heading(on, dtype)
+            lines += [*(self._times(rows) if self.timed else _checks(rows)), *reasons(rows), ""]
         return lines[:-1]
+
+    def heading(self, on: Platform, dtype: str) -> list[str]:
+        lines = [
+            f"{dtype}: MindSpore {on.mindspore} on {on.device}, torch {on.torch} on "
+            f"{on.reference_device}; error limit {LIMITS[dtype]:.1e}"
+            + ", or 3 times torch's error"
+            * (dtype != "float32")
+        ]
+        if self.timed and on.device.split(":")[0] != on.reference_device.split(":")[0]:
+            lines.append(
+                f"The ratios compare two devices. For one, set the reference device to {on.device}."
+            )
+        return lines
+
+    def figures(self, row: Row) -> tuple[str, ...]:
+        """One for each of `TIMES`."""
+        return (
+            _figure(row.median, 1e3) if row.status == RIGHT else row.status,
+            _figure(row.spread, 1e3),
+            _figure(row.tflops),
+            _figure(self.ratio(row)),
+            _figure(row.peak_bytes, 1e-6),
+            _figure(row.first_call, 1e3),
+            _worst([row.error, row.gradient_error]),
+        )
 
     def _times(self, rows: Sequence[Row]) -> list[str]:
         cases: dict[AttentionCase, list[Row]] = defaultdict(list)
@@ -61,24 +76,15 @@ class Report:
                 cases[row.case].append(row)
         table: list[Sequence[str]] = []
         for case, own in cases.items():
-            table.append((case.name, *_TIMES))
+            table.append((case.name, *TIMES))
             for row in sorted(own, key=lambda row: row.median or float("inf")):
-                figures = (
-                    _figure(row.median, 1e3) if row.status == RIGHT else row.status,
-                    _figure(row.spread, 1e3),
-                    _figure(row.tflops),
-                    _figure(self.ratio(row)),
-                    _figure(row.peak_bytes, 1e-6),
-                    _figure(row.first_call, 1e3),
-                    _worst([row.error, row.gradient_error]),
-                )
-                table.append((f"  {row.kernel}", *figures))
+                table.append((f"  {row.kernel}", *self.figures(row)))
         return _aligned(table)
 
     def to_plain(self) -> dict[str, Any]:
         runs = [
             {**asdict(on), "dtype": dtype, "results": self._plain(rows)}
-            for (on, dtype), rows in self._runs.items()
+            for (on, dtype), rows in self.runs.items()
         ]
         return {
             "format": FORMAT,
@@ -109,23 +115,28 @@ class Report:
 
 
 def _checks(rows: Sequence[Row]) -> list[str]:
+    table = [(f"  {kernel}", *cells) for kernel, *cells in tallies(rows)]
+    return _aligned([("Kernel", "right", "error", "gradients'"), *table]) if table else []
+
+
+def tallies(rows: Sequence[Row]) -> list[tuple[str, ...]]:
+    """For each kernel that ran: how often it was right, and its worst errors."""
     ran: dict[str, list[Row]] = defaultdict(list)
     for row in rows:
         if row.status in (RIGHT, WRONG):
             ran[row.kernel].append(row)
-    table = [
+    return [
         (
-            f"  {kernel}",
+            kernel,
             f"{sum(row.status == RIGHT for row in own)} of {len(own)}",
             _worst(row.error for row in own),
             _worst(row.gradient_error for row in own),
         )
         for kernel, own in ran.items()
     ]
-    return _aligned([("Kernel", "right", "error", "gradients'"), *table]) if table else []
 
 
-def _reasons(rows: Sequence[Row]) -> list[str]:
+def reasons(rows: Sequence[Row]) -> list[str]:
     alike: dict[tuple[str, str, str], list[Row]] = defaultdict(list)
     for row in sorted(rows, key=lambda row: row.status != WRONG):
         if row.status != RIGHT:

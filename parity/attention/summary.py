@@ -13,6 +13,7 @@ from parity.options import check_dtype
 
 if TYPE_CHECKING:
     from parity.attention.selection import Selection
+    from parity.report.sections import Section
 
 ROW = pytest.StashKey[tuple[int, dict[str, Any]]]()
 """Where a test leaves its place in the plan and its row, as plain data that xdist can carry."""
@@ -44,6 +45,7 @@ class AttentionSummary:
         self._config = config
         self._rows: dict[int, dict[str, Any]] = {}
         self._lines: list[str] = []
+        self.sections: list[Section] = []
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionstart(self) -> None:
@@ -70,15 +72,18 @@ class AttentionSummary:
         if found := getattr(report, "parity_attention", None):
             self._rows[found[0]] = found[1]
 
+    @pytest.hookimpl(tryfirst=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         config = self._config
         if not self._rows or hasattr(config, "workerinput"):
             return
         from parity.attention.records import RIGHT, Row
         from parity.attention.report import Report
+        from parity.attention.sections import attention_section
 
         report = Report(Row.from_plain(self._rows[place]) for place in sorted(self._rows))
         self._lines = report.lines()
+        self.sections = [attention_section(report)]
         was_due = any(row.status == RIGHT for row in report.rows)
         if config.option.parity_attention == "sweep" and was_due and not report.timed:
             self._lines.append(_UNTIMED)

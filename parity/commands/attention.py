@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from parity import reproducing
 from parity.commands import AGREES, DIVERGES, stopwatch
 from parity.errors import UsageError
 from parity.options import ATTENTION_OPTIONS, OPTIONS
@@ -28,7 +29,7 @@ def add_parser(subparsers: Any) -> argparse.ArgumentParser:
         "device": "where MindSpore's kernels run: cpu (default), gpu or ascend, or ascend:1",
         "reference-device": "where torch's kernels run (default: cpu)",
         "dtype": "only this one of float32, float16 and bfloat16",
-        "reports": "where to write the results as JSON (default: reports)",
+        "reports": "where to write the results and the report (default: reports)",
     }.items():
         parser.add_argument(f"--{name}", **{**OPTIONS[name], "help": text})
     parser.add_argument("--rounds", type=int, default=5, help="the fewest timed calls (default: 5)")
@@ -46,9 +47,12 @@ def run(arguments: argparse.Namespace) -> int:
     progress = stopwatch() if arguments.sweep or sys.stderr.isatty() else lambda name, step: None
     from parity.attention.records import RIGHT, WRONG
     from parity.attention.report import Report
+    from parity.attention.sections import attention_section
     from parity.attention.selection import Selection
     from parity.attention.timing import repeating
     from parity.frameworks.devices import Device
+    from parity.report.run import NotRun, Run, asked_for
+    from parity.report.saving import publish
 
     if arguments.rounds < 1 or not 0 <= arguments.seconds < math.inf:
         raise UsageError("Give --rounds a number from 1 up, and --seconds one from 0 up.")
@@ -73,7 +77,18 @@ def run(arguments: argparse.Namespace) -> int:
         if rows:
             report = Report(rows)
             print("\n".join(report.lines()), flush=True)
-            print(f"Results: {report.save(Path(arguments.reports or 'reports'))}")
+            print(f"Kernels: {report.save(Path(arguments.reports or 'reports'))}")
+            on = asked_for(str(device), arguments.dtype)
+            found = Run.showing(attention_section(report), on, _command(arguments))
+            if len(rows) < len(trials) or not any(row.status in (RIGHT, WRONG) for row in rows):
+                found.not_run.append(NotRun("attention", "It was cut short, or no kernel ran."))
+            print(publish(arguments.reports, found))
     if not any(row.status in (RIGHT, WRONG) for row in rows):
         raise UsageError("No kernel could run on these cases. Select other kernels or cases.")
     return AGREES if report.passed else DIVERGES
+
+
+def _command(arguments: argparse.Namespace) -> str:
+    options = reproducing.flags(vars(arguments), ("device", "reference-device", "dtype"))
+    options += ["--sweep"] * arguments.sweep + [f"--kernel={each}" for each in arguments.kernel]
+    return reproducing.command("attention", arguments.select, options)

@@ -4,14 +4,19 @@ from __future__ import annotations
 
 import argparse
 import sys
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from parity import reproducing
 from parity.commands import AGREES, COULD_NOT_RUN, DIVERGES, stopwatch
 from parity.commands.config import SOURCE_OPTIONS
 from parity.errors import ParityError, UsageError
-from parity.options import OPTIONS, RESULTS_FILE
+from parity.options import OPTIONS
+
+if TYPE_CHECKING:
+    from parity.result import Result
 
 
 def add_parser(subparsers: Any) -> argparse.ArgumentParser:
@@ -43,10 +48,11 @@ def add_parser(subparsers: Any) -> argparse.ArgumentParser:
 def run(arguments: argparse.Namespace) -> int:
     progress = stopwatch()
     from parity.harness.cases import Settings, cases_of
-    from parity.harness.registry import find_ports
+    from parity.harness.registry import find_ports, spec_of
+    from parity.harness.sections import config_sections
     from parity.harness.selection import is_source, smoke_port, source_cases
-    from parity.report.run import NotRun
-    from parity.report.storage import save_results
+    from parity.report.run import Check, NotRun, Run, asked_for
+    from parity.report.saving import publish
     from parity.report.text import summary_table
 
     likely = bool(arguments.port or arguments.smoke)
@@ -72,36 +78,58 @@ def run(arguments: argparse.Namespace) -> int:
     if sys.stderr.isatty():
         progress("parity", "importing the frameworks")
     settings.use_devices()
-    results, not_run = [], []
+    found, on = Run(), asked_for(arguments.device, arguments.dtype, arguments.mode)
+
+    def note_error(name: str, subject: str, suite: str, command: str, error: ParityError) -> None:
+        found.not_run.append(NotRun(name, str(error)))
+        check = Check(subject, suite, *on, "failed", str(error), command, name)
+        found.checks.append(check)
+        print(f"parity: {error}", file=sys.stderr)
+
+    def note(result: Result, subject: str, suite: str, command: str) -> None:
+        found.results.append(result)
+        found.checks.append(Check.of(result, subject, suite, command))
+        print(result, flush=True)
+
     ports = find_ports(named, (), Path.cwd()) if named else []
+    specs = {port.name: spec_of(port, named, (), Path.cwd()) for port in ports}
     small = [smoke_port(port) for port in ports] if arguments.smoke else ports
-    cases = cases_of(small, arguments.pretrained) if ports else []
+    cases = [
+        (case, _command(arguments, [specs[case.port.name]], case.pretrained))
+        for case in (cases_of(small, arguments.pretrained) if ports else [])
+    ]
     for source in dict.fromkeys(sources):
         progress(source, "checking the config")
+        command = _command(arguments, [source, *named], None)
         try:
-            cases += source_cases(source, arguments.port, arguments.smoke, arguments.vouch, ports)
+            routed = source_cases(source, arguments.port, arguments.smoke, arguments.vouch, ports)
+            cases += [(case, command) for case in routed]
         except ParityError as error:
-            not_run.append(NotRun(source, str(error)))
-            print(f"parity: {error}", file=sys.stderr)
-    for case in cases:
-        name = case.name
+            note_error(source, source, "config", command, error)
+    for case, command in cases:
+        name, suite = case.name, "forward"
         try:
             with case.built(settings, partial(progress, name)) as built:
-                results.append(built.compare())
-                print(results[-1], flush=True)
-                name = case.generation_name
-                is_due = results[-1].passed and case.may_decode
+                note(built.compare(), case.name, suite, command)
+                name, suite = case.generation_name, "generation"
+                is_due = found.results[-1].passed and case.may_decode
                 if is_due and (decoded := built.compare_generation()) is not None:
-                    results.append(decoded)
-                    print(decoded, flush=True)
+                    note(decoded, case.name, suite, command)
             del built  # or two cases' models are held at once
         except ParityError as error:
-            not_run.append(NotRun(name, str(error)))
-            print(f"parity: {error}", file=sys.stderr)
-    print("", *summary_table(results, [case.name for case in not_run]), sep="\n")
-    path = Path(arguments.reports or "reports", RESULTS_FILE)
-    save_results(path, results, not_run)
-    print(f"Results: {path}")
-    if not_run:
-        return COULD_NOT_RUN
-    return AGREES if all(result.passed for result in results) else DIVERGES
+            note_error(name, case.name, suite, command, error)
+        ran_on = found.checks[-1].ran_on
+        found.sections.extend(replace(each, ran_on=ran_on) for each in config_sections(case))
+    print("", *summary_table(found.results, [case.name for case in found.not_run]), sep="\n")
+    print(publish(arguments.reports, found))
+    return COULD_NOT_RUN if found.not_run else AGREES if found.passed else DIVERGES
+
+
+def _command(arguments: argparse.Namespace, specs: list[str], pretrained: bool | None) -> str:
+    """What runs one case again. For a source, ``pretrained`` is None."""
+    given = {**vars(arguments), "pretrained": bool(pretrained)}
+    options = reproducing.flags(given, OPTIONS) + ["--smoke"] * arguments.smoke
+    if pretrained is None:
+        options += [f"--port={arguments.port}"] * bool(arguments.port)
+        options += [f"--vouch={name}" for name in arguments.vouch]
+    return reproducing.command("check", specs, options)

@@ -6,6 +6,7 @@ import argparse
 import sys
 from typing import Any
 
+from parity import reproducing
 from parity.commands import AGREES, DIVERGES, stopwatch
 from parity.options import DTYPES, OPTIONS, check_dtype
 
@@ -28,6 +29,7 @@ def add_parser(subparsers: Any) -> argparse.ArgumentParser:
     parser.add_argument("--device", **{**OPTIONS["device"], "help": device})
     parser.add_argument("--dtype", help=f"one of {', '.join(DTYPES)} (default: float32)")
     parser.add_argument("--json", metavar="FILE", help="also write every measurement to this file")
+    parser.add_argument("--reports", **OPTIONS["reports"])
     return parser
 
 
@@ -41,10 +43,17 @@ def run(arguments: argparse.Namespace) -> int:
 
     mindspore_side.use_device(device)
     from parity.operators.examining import examine
+    from parity.operators.sections import operators_section
+    from parity.report.run import Run, asked_for
+    from parity.report.saving import publish
 
     progress("parity", "measuring")
     examination = examine(device, dtype, arguments.names)
     print(examination, flush=True)
     if arguments.json is not None:
         examination.save_json(arguments.json)
+    options = reproducing.flags(vars(arguments), ("device", "dtype"))
+    command = reproducing.command("doctor", arguments.names, options)
+    found = Run.showing(operators_section(examination), asked_for(str(device), dtype), command)
+    print("", publish(arguments.reports, found), sep="\n")
     return AGREES if examination.passed else DIVERGES

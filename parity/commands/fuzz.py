@@ -4,17 +4,21 @@ from __future__ import annotations
 
 import argparse
 import sys
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from parity import reproducing
 from parity.commands import AGREES, COULD_NOT_RUN, DIVERGES, stopwatch
 from parity.errors import ParityError, UsageError
 from parity.options import FUZZ_CASES, OPTIONS
 
 if TYPE_CHECKING:
+    from parity.fuzzing.records import FuzzResult
     from parity.harness.cases import Settings
     from parity.harness.port import Port
+    from parity.report.run import Run
 
 
 def add_parser(subparsers: Any) -> argparse.ArgumentParser:
@@ -35,7 +39,7 @@ def add_parser(subparsers: Any) -> argparse.ArgumentParser:
     add("--pin", action="store_true", help="save each counterexample, or the replayed case")
     add("--pins", metavar="FOLDER", help="the pinned cases (default: fixtures/counterexamples)")
     add("--list", action="store_true", help="show what would be drawn, and run nothing")
-    for name in ("device", "reference-device", "limits"):
+    for name in ("device", "reference-device", "limits", "reports"):
         add(f"--{name}", **OPTIONS[name])
     return parser
 
@@ -45,6 +49,8 @@ def run(arguments: argparse.Namespace) -> int:
     from parity.harness.cases import Settings
     from parity.harness.registry import find_ports, spec_of
     from parity.options import check_profile
+    from parity.report.run import Check, NotRun, Run, asked_for
+    from parity.report.saving import publish
 
     check_profile(arguments.profile)
     settings = Settings.parse(arguments.device, arguments.reference_device, arguments.limits)
@@ -53,20 +59,52 @@ def run(arguments: argparse.Namespace) -> int:
     ports = find_ports(arguments.ports, (), Path.cwd())
     if arguments.replay is not None and len(ports) > 1:
         raise UsageError(f"--replay runs one port, and {len(ports)} are named. Give file.py:name.")
-    codes = []
+    codes, runs = [], []
     for port in ports:
+        spec = spec_of(port, arguments.ports, (), Path.cwd())
         try:
-            spec = spec_of(port, arguments.ports, (), Path.cwd())
-            codes.append(_run_one(port, spec, arguments, settings, partial(progress, port.name)))
+            found = _run_one(port, spec, arguments, settings, partial(progress, port.name))
         except ParityError as error:
             codes.append(COULD_NOT_RUN)
+            name, on = f"{port.name}-fuzz", asked_for(arguments.device, None)
+            command = _command(spec, arguments, arguments.seed)
+            check = Check(port.name, "fuzz", *on, "failed", str(error), command, name)
+            runs.append(Run(not_run=[NotRun(name, str(error))], checks=[check]))
             print(f"parity: {error}", file=sys.stderr)
-    return max(codes)
+            continue
+        if found is not None:
+            runs.append(_run_of(found, arguments, _command(spec, arguments, found.seed)))
+            codes.append(DIVERGES if found.counterexamples else AGREES if found else COULD_NOT_RUN)
+    if not arguments.list:
+        print(publish(arguments.reports, Run.merged(runs)))
+    return max(codes, default=AGREES)
+
+
+def _command(spec: str, arguments: argparse.Namespace, seed: int | None) -> str:
+    given = {name: getattr(arguments, name) for name in ("profile", "cases", "replay", "pins")}
+    options = [f"--{name}={v}" for name, v in {**given, "seed": seed}.items() if v is not None]
+    return reproducing.command("fuzz", [spec], options + _flags(arguments))
+
+
+def _flags(arguments: argparse.Namespace) -> list[str]:
+    return reproducing.flags(vars(arguments), ("device", "reference-device", "limits"))
+
+
+def _run_of(found: FuzzResult, arguments: argparse.Namespace, command: str) -> Run:
+    from parity.fuzzing.sections import first_comparison, fuzz_section
+    from parity.report.run import Check, Run, asked_for
+
+    result, replay = first_comparison(found)
+    command = reproducing.with_options(replay, _flags(arguments)) if replay else command
+    if result is None:
+        return Run.showing(fuzz_section(found), asked_for(arguments.device, None), command)
+    check = Check.of(result, found.name, "fuzz", command)
+    return Run([result], [], [replace(fuzz_section(found), ran_on=check.ran_on)], [check])
 
 
 def _run_one(
     port: Port, spec: str, arguments: argparse.Namespace, settings: Settings, progress: Any
-) -> int:
+) -> FuzzResult | None:
     from parity.fuzzing import pins, running
     from parity.fuzzing.records import listing
     from parity.fuzzing.subject import Subject
@@ -75,7 +113,7 @@ def _run_one(
         raise UsageError(f"Port {port.name!r} declares fuzz=False. Remove that to fuzz it.")
     if arguments.list:
         print(port.name, *listing(Subject(port).space), sep="\n  ")
-        return AGREES
+        return None
     folder = Path(arguments.pins) if arguments.pins else pins.folder_of(port, Path.cwd())
     if arguments.replay is not None:
         case = pins.replayed(arguments.replay, port.name)
@@ -97,4 +135,4 @@ def _run_one(
     for values, note in worth if arguments.pin else ():
         if all(values != pin.values for pin in pins.pins_in(folder, port.name)):
             print(f"Pinned: {pins.write_pin(folder, port.name, values, note)}")
-    return DIVERGES if result.counterexamples else AGREES if result.passed else COULD_NOT_RUN
+    return result

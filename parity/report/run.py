@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime, timezone
 from typing import Literal
 
+from parity.frameworks.devices import Device
+from parity.options import check_dtype, check_mode
 from parity.report.sections import Section
 from parity.result import Result
 
@@ -58,6 +60,12 @@ def platform(device: str, dtype: str, mode: str) -> str:
     return ", ".join(filter(None, (device.partition(":")[0], dtype, mode)))
 
 
+def asked_for(device: str, dtype: str | None, mode: str | None = None) -> tuple[str, str, str]:
+    """A check's device, dtype and mode, from the options, where no result tells them."""
+    kind = Device.parse(device).kind
+    return kind, check_dtype(dtype) or "float32", check_mode(mode) or "pynative"
+
+
 def platform_of(result: Result) -> str:
     ran = result.environment
     return platform(ran.device, ran.dtype, ran.mode)
@@ -80,6 +88,13 @@ class Run:
         found = all(result.passed for result in self.results)
         ran = not self.not_run and all(c.status in ("passed", "skipped") for c in self.checks)
         return found and ran and all(section.passed for section in self.sections)
+
+    @classmethod
+    def showing(cls, section: Section, on: tuple[str, str, str], command: str) -> Run:
+        """Of one check, which has a section and no result."""
+        status: Status = "passed" if section.passed else "failed"
+        check = Check(section.subject, section.suite, *on, status, command=command)
+        return cls(sections=[replace(section, ran_on=check.ran_on)], checks=[check])
 
     @classmethod
     def merged(cls, runs: Sequence[Run]) -> Run:

@@ -2,14 +2,17 @@
 
 import pytest
 
+from parity import reproducing
 from parity.errors import ParityError
 from parity.fuzzing.pins import folder_of
+from parity.fuzzing.sections import first_comparison, fuzz_section
 from parity.harness.registry import spec_of
 from parity.plugin import FUZZED, OUTCOME, settings_of
+from parity.report.gathering import options_of
 from parity.report.storage import to_plain
 
 
-def test_other_configs_and_inputs_agree(case, request):
+def test_other_configs_and_inputs_agree(case, request, exhibit):
     from parity.fuzzing.running import fuzz
 
     config, port = request.config, case.port
@@ -28,11 +31,16 @@ def test_other_configs_and_inputs_agree(case, request):
         failure = outcome["error"] = str(error)
     else:
         request.node.user_properties.append((FUZZED, result.headline))
+        exhibit(fuzz_section(result))
         if result.passed:
             del request.node.stash[OUTCOME]
             return
         failure = outcome["error"] = str(result)
-        compared = (found.result for found in result.counterexamples if found.culprits)
-        if (first := next(compared, None)) is not None:
-            outcome["result"] = {**to_plain(first), "name": outcome["name"]}
+        first, replay = first_comparison(result)
+        if replay:
+            names = ("device", "reference-device", "limits")
+            options = reproducing.flags(options_of(config), names)
+            outcome["command"] = reproducing.with_options(replay, options)
+        if first is not None:
+            outcome["result"] = to_plain(first)
     pytest.fail(failure, pytrace=False)

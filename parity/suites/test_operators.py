@@ -1,11 +1,13 @@
 """MindSpore's kernels agree with float64 torch, but for the faults that are on record."""
 
+from dataclasses import replace
+
 import pytest
 
 from parity.errors import ParityError
 from parity.operators.records import EXACT, GRADIENT, MISSING, VALUE
 from parity.operators.report import describe
-from parity.plugin import settings_of
+from parity.plugin import KERNEL, settings_of
 
 
 class KnownFault(pytest.fail.Exception):
@@ -36,18 +38,19 @@ def pytest_generate_tests(metafunc):
     metafunc.parametrize("operator, probe, on, known", [parameter(*each) for each in checks])
 
 
-def test_value(operator, probe, on, known):
-    _require(operator, probe, VALUE, on, known)
+def test_value(operator, probe, on, known, request):
+    _require(operator, probe, VALUE, on, known, request)
 
 
-def test_gradient(operator, probe, on, known):
-    _require(operator, probe, GRADIENT, on, known)
+def test_gradient(operator, probe, on, known, request):
+    _require(operator, probe, GRADIENT, on, known, request)
 
 
-def _require(operator, probe, aspect, on, known):
+def _require(operator, probe, aspect, on, known, request):
     from parity.operators.measuring import check
 
     finding = check(operator, probe, aspect, on.dtype, mend=False)
+    request.node.stash[KERNEL] = vars(on), vars(replace(finding, known=known))
     if finding.verdict == MISSING:
         pytest.skip(f"{operator.name}: on {on.device}, MindSpore has {finding.detail}.")
     if finding.verdict != EXACT:

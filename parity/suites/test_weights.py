@@ -7,6 +7,7 @@ import pytest
 
 from parity.errors import ParityError
 from parity.harness import round_trip
+from parity.harness.sections import config_sections, weights_section
 from parity.harness.weights import NoMappingError, Weights
 from parity.plugin import settings_of
 
@@ -37,14 +38,18 @@ def weights(case, known):
     return get
 
 
-def test_weights_are_the_reference_s(case, weights, request):
+def test_weights_are_the_reference_s(case, weights, request, exhibit):
+    for section in config_sections(case):
+        exhibit(section)
     found = weights()
     kinds = {difference.kind for difference in found.differences.differences}
+    # Another dtype, or a weights function that calculates, is right if the layers agree.
+    may_be_meant = kinds == {"dtype"} or (bool(kinds) and not found.is_loaded_by_mapping)
+    are_meant = may_be_meant and _layers_agree(case, request.config)
+    exhibit(weights_section(found.differences, are_meant))
     if not kinds:
         return
-    # Another dtype, or a weights function that calculates, is right if the layers agree.
-    may_be_meant = kinds == {"dtype"} or not found.is_loaded_by_mapping
-    if may_be_meant and _layers_agree(case, request.config):
+    if are_meant:
         pytest.skip(f"The layers agree, so these are by design.\n{found.differences}")
     pytest.fail(str(found.differences), pytrace=False)
 

@@ -40,7 +40,7 @@ class Chart {
     const xs = new Set(this.series.flatMap((each) => each.x));
     this.xs = [...xs].filter((x) => x > 0 || !spec.logX).sort((a, b) => a - b);
     this.svg.setAttribute("aria-label", `${spec.title}. The arrow keys read out its points.`);
-    const legend = this.series.map((each) => this.key(each));
+    const legend = this.series.filter((each) => each.x.length).map((each) => this.key(each));
     const caption = make("figcaption", {}, spec.title);
     replace(this.host, make("div", { class: "legend" }, caption, legend), this.svg, this.reading);
     this.render();
@@ -93,7 +93,8 @@ class Chart {
       label(-(box.top + box.bottom) / 2, 11, "middle", spec.yLabel, { transform: "rotate(-90)" }),
       Object.values(this.lines),
       this.marks(box),
-      shown.map((each) => this.trace(each, height, box)).reverse(),
+      [...shown.filter((each) => !each.isSilent).reverse(), ...shown.filter((each) => each.isSilent)]
+        .map((each) => this.trace(each, height, box)),
     );
     this.choose(this.chosen);
     this.point(this.cursor);

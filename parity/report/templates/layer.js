@@ -5,7 +5,7 @@ const KINDS = { fault: "What shows the fault", own: "Own error", accumulated: "A
 function showLayer(model, node, wanted) {
   const { closeUp = {} } = node;
   const kinds = Object.keys(KINDS).filter((kind) => closeUp[kind]);
-  const isTelling = (kind) => kind !== "own" || node.status === "culprit" || (node.status === "agrees" && closeUp.own.detail);
+  const isTelling = (kind) => kind !== "own" || node.status === "culprit" || (node.status === "agrees" && closeUp.own.error);
   const kind = wanted ?? kinds.find(isTelling) ?? kinds[0];
   const tab = (each) => {
     const choose = () => {

@@ -25,7 +25,8 @@ function rowIndex(row, shape) {
 function heatMap({ shape, detail }, isWrong) {
   const { heat, rows, channels, peak, isSample } = detail;
   const used = new Set(heat.join(""));
-  const faintest = clamp(Math.max(...[...used].map((mark) => SHADES.indexOf(mark))), 10, 30);
+  const shades = [...heat.join("")].map((mark) => SHADES.indexOf(mark)).filter((shade) => shade >= 0);
+  const faintest = clamp(shades.sort((a, b) => a - b)[Math.floor(shades.length * 0.9)] ?? 0, 10, 40);
   const stops = themed(isWrong ? "--warm" : "--cool").split(/\s+/);
   const colours = { ".": themed("--panel"), "-": themed("--line"), "!": themed("--lone") };
   const canvas = make("canvas", {

@@ -6,6 +6,7 @@ import textwrap
 from dataclasses import dataclass, field
 
 from parity.report import words
+from parity.report.sections import Passage, Table
 from parity.report.views.outline import Entry, Outline
 from parity.result import DIFFERENT_BEHAVIOUR, Culprit, Finding, Result
 from parity.wording import numbered
@@ -80,9 +81,10 @@ def verdict_of(outline: Outline, cards: list[Card]) -> Verdict:
         sentence = f"{outline.entries[0].title}: {outline.entries[0].headline}"
     elif wrong:
         faults = sum(card.culprit is not None for card in cards)
-        found = f"{words.count(faults, 'fault')} traced to a layer. " * bool(faults)
         names = dict.fromkeys(entry.check.subject or entry.check.suite for entry in wrong)
-        sentence = f"{words.few(names, 5)}: {found}Of {total} checks, {tally}."
+        sentence = f"Of {total} checks, {tally}. Look at {', '.join([*names][:5])}"
+        sentence += f" and {len(names) - 5} more." if len(names) > 5 else "."
+        sentence += f" {words.count(faults, 'fault')} traced to a layer." * bool(faults)
     else:
         layers = words.count(sum(len(result.layers) for result in results), "layer")
         sentence = f"Of {total} checks, {tally}." + f" {layers} compared." * bool(results)
@@ -157,9 +159,19 @@ def _other_card(entry: Entry, has_culprits: bool) -> Card | None:
         is_echo = has_culprits and set(kinds) <= {"logits", "accumulated"}
         return None if is_echo else card
     card.lead = entry.headline
-    card.log = words.clipped(check.message.strip().removeprefix(card.lead).strip("\n"))
-    card.log = textwrap.dedent(card.log)
+    first, _, rest = check.message.strip().partition("\n")
+    told = rest if first.endswith(card.lead) else check.message.strip()
+    card.log = words.clipped(textwrap.dedent(told or _excerpt(entry)))
     return card
+
+
+def _excerpt(entry: Entry) -> str:
+    """The first flagged rows of its failed sections, or else their first words."""
+    blocks = [block for each in entry.sections if not each.passed for block in each.blocks]
+    tables = (block for block in blocks if isinstance(block, Table))
+    rows = [t.rows[n] for t in tables for n in t.flagged if n < len(t.rows)]
+    lines = ["  ".join(row) for row in rows] or [b.text for b in blocks if isinstance(b, Passage)]
+    return "\n".join(lines[:_MOST_PROBLEMS] + ["..."] * (len(lines) > _MOST_PROBLEMS))
 
 
 def _problems(result: Result) -> tuple[list[str], list[str]]:

@@ -34,10 +34,8 @@ class Model:
         self._texts: dict[str, int] = {}
         self._culprits: dict[int, int] = {}
         for row, branch in enumerate(self.branches):
-            culprit, layer = branch.culprit, branch.layer
-            if culprit and (
-                id(culprit) not in self._culprits or _shows(culprit, layer and layer.own)
-            ):
+            culprit, own = branch.culprit, branch.layer.own if branch.layer else None
+            if culprit and (id(culprit) not in self._culprits or _shows(culprit, own)):
                 self._culprits[id(culprit)] = row
         rows = list(map(self._row, self.branches))
         self.data: dict[str, Any] = {

@@ -10,7 +10,6 @@ from parity.report.sections import Section
 from parity.report.views.exhibits import section_of
 from parity.result import Result
 
-DEVICE = "(the device)"
 _FIRST_SUITES = ("forward", "weights", "config", "generation", "gradients", "fuzz")
 
 
@@ -31,16 +30,18 @@ class Entry:
 
     @property
     def title(self) -> str:
-        return " ".join(filter(None, (self.check.subject, self.check.suite)))
+        return " · ".join(filter(None, (self.check.subject, self.check.suite)))
 
     @property
     def headline(self) -> str:
-        told = sorted(self.sections, key=lambda section: section.passed)
+        """A result's own section comes first, and says less than another."""
+        told = self.sections[self.result is not None :] + self.sections[:1]
+        told.sort(key=lambda section: section.passed)
+        if self.check.status == "crashed":
+            return "The process crashed."
         if told and (not self.is_wrong or not told[0].passed):
             return told[0].headline
-        return {"crashed": "The process crashed.", "passed": "Passed."}.get(
-            self.check.status, self.check.message.strip().partition("\n")[0]
-        )
+        return self.check.message.strip().partition("\n")[0]
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,8 @@ class Outline:
             self._show(entry, section_of(result))
         explained: set[Entry] = set()
         for case in run.not_run:
-            waiting = (e for e in self.entries if e.check.result == case.name and e.is_wrong)
+            names = case.name, case.name.rpartition(" (")[0] or case.name  # without a remark
+            waiting = (e for e in self.entries if e.is_wrong and e.check.result in names)
             if found := next((e for e in waiting if e not in explained and e.number is None), None):
                 found.check = replace(found.check, message=found.check.message or case.message)
             check = Check(case.name, "not run", "", "", "", "failed", case.message)
@@ -85,7 +87,8 @@ class Outline:
         rows: dict[tuple[str, str], Row] = {}
         for entry in self.entries:
             subject, ran_on = key = entry.check.subject, entry.check.ran_on
-            row = rows.setdefault(key, Row(subject or DEVICE, ran_on, [[] for _ in self.suites]))
+            name = subject or ("(the device)" if ran_on else "(the run)")
+            row = rows.setdefault(key, Row(name, ran_on, [[] for _ in self.suites]))
             row.cells[self.suites.index(entry.check.suite)].append(entry)
         return [rows[key] for key in sorted(rows, key=lambda k: (k[0] not in failed, not k[0], k))]
 
@@ -98,15 +101,14 @@ class Outline:
         return next((e for e in free if (e.check.result, e.check.ran_on) == (name, ran_on)), None)
 
     def _home(self, section: Section) -> Entry:
-        for entry in self.entries:
-            check = entry.check
-            is_suite = check.suite.removesuffix("s") == section.suite.removesuffix("s")
-            if (
-                is_suite
-                and check.subject == section.subject
-                and section.ran_on in ("", check.ran_on)
-            ):
-                return entry
+        homes = [
+            entry
+            for entry in self.entries
+            if entry.check.suite.removesuffix("s") == section.suite.removesuffix("s")
+            if entry.check.subject == section.subject and section.ran_on in ("", entry.check.ran_on)
+        ]
+        if homes:
+            return min(homes, key=lambda e: (e.is_wrong == section.passed, len(e.sections)))
         device, dtype, mode, *_ = (*section.ran_on.split(", "), "", "")
         return self._add(Check(section.subject, section.suite, device, dtype, mode, "passed"))
 
