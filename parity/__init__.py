@@ -45,13 +45,21 @@ if TYPE_CHECKING:
     from parity.recordings.making import record
     from parity.report.storage import load_results
     from parity.result import Culprit, Finding, Layer, Measurement, Result
-    from parity.training.declaration import Training
+    from parity.training.batches import BatchAdapter
+    from parity.training.declaration import Recipe, Training
+    from parity.training.logs import compare_loss_logs
+    from parity.training.mixed import compare_mixed_precision
+    from parity.training.optimizers import compare_optimizers
+    from parity.training.outcome import TrainingCulprit, TrainingResult
+    from parity.training.pipelines import compare_batches
+    from parity.training.running import compare_training
 
 __version__ = "0.5.0"
 
 __all__ = [
     "AttentionCase",
     "AttentionKernel",
+    "BatchAdapter",
     "CheckpointError",
     "ConfigError",
     "Conversion",
@@ -70,10 +78,13 @@ __all__ = [
     "ModelError",
     "ParityError",
     "Port",
+    "Recipe",
     "Result",
     "Scene",
     "Text",
     "Training",
+    "TrainingCulprit",
+    "TrainingResult",
     "TranslatedConfig",
     "UsageError",
     "WeightDifferences",
@@ -81,9 +92,14 @@ __all__ = [
     "WeightWarning",
     "assert_parity",
     "compare",
+    "compare_batches",
     "compare_generation",
     "compare_gradients",
+    "compare_loss_logs",
+    "compare_mixed_precision",
+    "compare_optimizers",
     "compare_ranks",
+    "compare_training",
     "compare_weights",
     "convert",
     "emulate_missing_kernels",
@@ -127,7 +143,14 @@ _HOMES = {
     "recordings.making": "record",
     "report.storage": "load_results",
     "result": "Culprit Finding Layer Measurement Result",
-    "training.declaration": "Training",
+    "training.batches": "BatchAdapter",
+    "training.declaration": "Recipe Training",
+    "training.logs": "compare_loss_logs",
+    "training.mixed": "compare_mixed_precision",
+    "training.optimizers": "compare_optimizers",
+    "training.outcome": "TrainingCulprit TrainingResult",
+    "training.pipelines": "compare_batches",
+    "training.running": "compare_training",
 }
 """The module of each name that is not in ``errors``."""
 

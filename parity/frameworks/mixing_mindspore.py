@@ -1,0 +1,113 @@
+"""Put a copy of the port in mixed precision, and try its loss scaler."""
+
+from __future__ import annotations
+
+import copy
+import os
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import mindspore as ms
+import numpy as np
+from mindspore import amp, nn
+
+from parity.errors import ModelError, UsageError, summarise
+from parity.frameworks.mindspore_side import dtype_named
+from parity.records import Node
+from parity.training.declaration import Level
+
+
+class LevelError(ModelError):
+    """MindSpore cannot put the port in this level of mixed precision."""
+
+
+def plain_path(path: str) -> str:
+    return ".".join(name for name in path.split(".") if name != "_backbone")
+
+
+def is_wrapper(node: Node) -> bool:
+    """O2 and O3 put cells of their own around the port and its norms."""
+    return node.kind.__name__ in ("_OutputTo16", "_OutputTo32")
+
+
+@contextmanager
+def mixed(port: Any, level: Level, dtype: str, in_float32: str | None = None) -> Iterator[Any]:
+    """Every level changes the network that it is given, so it gets a copy."""
+    with ExitStack() as undo:
+        if level == "O1":
+            undo.enter_context(_elsewhere())
+        try:
+            cell = copy.deepcopy(port)
+        except Exception as error:
+            raise ModelError(
+                f"The port cannot be copied, which mixed precision needs: {summarise(error)}",
+                "port",
+            ) from error
+        try:
+            cell = (
+                level(cell)
+                if callable(level)
+                else amp.auto_mixed_precision(cell, level, dtype_named(dtype))
+            )
+        except Exception as error:
+            raise LevelError(summarise(error), "port") from error
+        if not isinstance(cell, nn.Cell):
+            raise UsageError(f"A level's function must return the cell, not {cell!r:.40}.")
+        for path, part in cell.cells_and_names():
+            if plain_path(path) == in_float32:
+                part.to_float(ms.float32)
+        yield cell
+
+
+@contextmanager
+def _elsewhere() -> Iterator[None]:
+    """O1 writes the source that it rewrites into the working folder, and imports it from there."""
+    before, paths = Path.cwd(), list(sys.path)
+    with tempfile.TemporaryDirectory(prefix="parity-") as folder:
+        sys.path[:] = [str(Path(path).absolute()) for path in paths]
+        os.chdir(folder)
+        try:
+            yield
+        finally:
+            os.chdir(before)
+            sys.path[:] = paths
+
+
+def scaler_settings(scaler: Any) -> dict[str, float]:
+    """Of a ``LossScaler`` or a ``LossScaleManager``."""
+    if isinstance(scaler, amp.LossScaleManager):
+        scale = float(scaler.get_loss_scale())
+    elif isinstance(scaler, amp.LossScaler):
+        scale = float(scaler.scale(ms.Tensor(1.0, ms.float32)).asnumpy())
+    else:
+        raise UsageError(
+            f"loss_scale must be a number, one of mindspore.amp's scalers, or torch's and "
+            f"MindSpore's as a pair; this is {scaler!r:.40}."
+        )
+    if not hasattr(scaler, "scale_factor"):
+        return {"scale": scale}
+    factor, window = float(scaler.scale_factor), float(scaler.scale_window)
+    return {
+        "scale": scale,
+        "growth": factor,
+        "backoff": 1 / factor,
+        "steps between growths": window,
+    }
+
+
+def round_trip(scaler: Any) -> float:
+    """What becomes of 1 when it is scaled and then unscaled."""
+    if not isinstance(scaler, amp.LossScaler):
+        return 1.0
+    return float(scaler.unscale((scaler.scale(ms.Tensor(1.0, ms.float32)),))[0].asnumpy())
+
+
+def sees_overflow() -> bool:
+    """Whether ``amp.all_finite`` tells gradients that overflowed from ones that did not."""
+    numbers = (1.0, np.inf, np.nan)
+    found = [bool(amp.all_finite((ms.Tensor([1.0, n], ms.float32),)).asnumpy()) for n in numbers]
+    return found == [True, False, False]
