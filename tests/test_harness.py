@@ -1,6 +1,7 @@
 """Declared ports, through the library, pytest and the command line."""
 
 import json
+import shlex
 import subprocess
 import sys
 from dataclasses import replace
@@ -15,6 +16,7 @@ import parity
 from parity.cli import main
 from parity.harness.cases import Case, Settings
 from parity.harness.mappings import mapping_for
+from parity.report.storage import load_run
 from parity_models import bert, gpt2
 from tests.zoo import culprits
 
@@ -149,28 +151,103 @@ def run_pytest(*arguments, cwd):
     return done.returncode, done.stdout + done.stderr
 
 
-def test_a_user_s_ports_under_xdist_and_junit(project):
-    (project / "pytest.ini").write_text("[pytest]\nparity_ports = mine.py\n")
-    code, printed = run_pytest("--pyargs", "parity", "-n2", "--junitxml=junit.xml", cwd=project)
+DYING = """
+import os, mine
+from mindspore import nn
+
+def activation():
+    if "test_layers_agree" in os.environ["PYTEST_CURRENT_TEST"]:
+        os._exit(139)
+    return nn.GELU(approximate=False)
+
+DYING = mine.declare("dying", activation)
+"""
+
+
+def test_a_user_s_ports_under_xdist_and_junit_with_a_worker_that_dies(project):
+    (project / "dying.py").write_text(DYING)
+    (project / "pytest.ini").write_text("[pytest]\nparity_ports = mine.py dying.py\n")
+    options = ["-n2", "--junitxml=junit.xml", "-k", "layers_agree or weights or fuzz or operators"]
+    code, printed = run_pytest("--pyargs", "parity", *options, cwd=project)
     assert code == 1, printed
     assert "test_operators" not in (project / "junit.xml").read_text()
-    rows = printed.split("= parity =")[1].splitlines()[2:7]
+    rows = printed.split("= parity =")[1].splitlines()[2:8]
     assert [row.split()[:2] for row in rows] == [
         ["broken", "NOT"],
         ["broken-fuzz", "NOT"],
+        ["dying", "NOT"],
         ["bad", "DIVERGES"],
         ["bad-fuzz", "DIVERGES"],
         ["good", "agrees"],
     ]
     document = json.loads((project / "reports" / "results.json").read_text())
     assert [result["passed"] for result in document["results"]] == [False, False, True]
-    assert [case["name"] for case in document["not_run"]] == ["broken", "broken-fuzz"]
-    assert "PASSED good: " in printed.split("= parity fuzz =")[1]
-    failures = [
-        failure.text for failure in ElementTree.parse(project / "junit.xml").iter("failure")
+    run = load_run(project / "reports" / "results.json")
+    assert [(check.subject, check.suite, check.status) for check in run.checks] == [
+        (name, suite, status)
+        for name, *statuses in (
+            ("bad", "failed", "failed", "passed"),
+            ("broken", "failed", "failed", "failed"),
+            ("dying", "crashed", "passed", "passed"),
+            ("good", "passed", "passed", "passed"),
+        )
+        for suite, status in zip(("forward", "fuzz", "weights"), statuses, strict=True)
     ]
-    assert len(failures) == 6  # two for bad, and one in each suite for broken
+    assert run.checks[6].command == "parity check dying.py:DYING"
+    assert {(each.subject, each.suite) for each in run.sections} == {
+        (name, suite) for name in ("bad", "dying", "good") for suite in ("fuzz", "weights")
+    }
+    page = (project / "reports" / "index.html").read_text("utf-8")
+    assert "6 of 12 checks failed, 1 by a crash" in page and "approximate=False" in page
+    assert "PASSED good: " in printed.split("= parity fuzz =")[1]
+    junit = ElementTree.parse(project / "junit.xml")
+    failures = [failure.text for kind in ("failure", "error") for failure in junit.iter(kind)]
+    assert len(failures) == 7  # two for bad, the crash, and one in each test for broken
     assert any("FAILED bad: 1 culprit" in text for text in failures)
+
+
+def test_a_port_that_cannot_be_collected_replaces_the_last_report(project):
+    options = ["--pyargs", "parity.suites.test_forward", "--parity-port=absent.py"]
+    assert pytest.main([*options, "-p", "no:cacheprovider", f"--rootdir={project}"]) != 0
+    (check,) = load_run("reports/results.json").checks
+    assert (check.suite, check.status) == ("forward", "failed")
+    assert "There is no file" in (project / "reports" / "index.html").read_text("utf-8")
+
+
+def test_the_operators_tests_are_one_check_with_a_table(project):
+    options = ["--pyargs", "parity.suites.test_operators", "-k", "ops.bmm or ops.sin"]
+    assert pytest.main([*options, "-p", "no:cacheprovider", f"--rootdir={project}"]) == 0
+    run = load_run("reports/results.json")
+    assert [(c.suite, c.status, c.command) for c in run.checks] == [
+        ("operators", "passed", "pytest --pyargs parity.suites.test_operators")
+    ]
+    assert [row[0] for row in run.sections[0].blocks[-1].rows] == ["ops.bmm", "ops.sin"]
+
+
+SMALL_SWEEP = "kernel=torch-eager length=8,16 phase=prefill pattern=causal pass=forward batch=1"
+
+
+@pytest.mark.parametrize(
+    ("command", "code", "suite", "words"),
+    [
+        ("check mine.py:GOOD mine.py:BAD --dtype=fp32", 1, "forward", "nn.GELU(approximate=False)"),
+        ("check config.json", 0, "config", "<td>hidden_size</td>"),
+        ("fuzz mine.py:BAD", 1, "fuzz", "Counterexamples"),
+        ("doctor nn.LayerNorm", 0, "operators", "pass epsilon=1e-05"),
+        (f"attention {SMALL_SWEEP} --sweep --seconds=0", 0, "attention", '"x":[8,16]'),
+    ],
+    ids=["check", "config", "fuzz", "doctor", "attention"],
+)
+def test_each_command_writes_a_report_whose_commands_work(project, command, code, suite, words):
+    bert.PORT.config.to_json_file("config.json")
+    assert main(command.split()) == code
+    run = load_run("reports/results.json")
+    assert suite in [each.suite for each in (*run.checks, *run.sections)]
+    assert run.passed == (code == 0)
+    assert words in (project / "reports" / "index.html").read_text("utf-8")
+    for check in (check for check in run.checks if check.status == "failed"):
+        assert main(shlex.split(check.command)[1:]) == 1
+        assert [again.subject for again in load_run("reports/results.json").checks] == ["bad"]
 
 
 def test_this_checkout_s_short_spellings_offline(tmp_path, monkeypatch):

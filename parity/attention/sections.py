@@ -24,14 +24,16 @@ def attention_section(report: Report) -> Section:
     blocks: list[Block] = []
     for (on, dtype), rows in report.runs.items():
         blocks += map(Passage, report.heading(on, dtype))
-        blocks += [Passage(line) for line in reasons(rows)]
         table = [list(cells) for cells in tallies(rows)]
         bad = {row.kernel for row in rows if row.status == WRONG}
         flagged = [number for number, cells in enumerate(table) if cells[0] in bad]
         columns = ["kernel", "right", "error", "gradients' error"]
+        timed = [row for row in rows if row.median]
+        blocks += list(_charts(timed))[:_MOST_CHARTS]
         blocks += [Table(f"Accuracy in {dtype}", columns, table, flagged)] * bool(table)
-        if timed := [row for row in rows if row.median]:
-            blocks += list(_charts(timed))[:_MOST_CHARTS]
+        if remarks := reasons(rows):
+            blocks.append(Passage("\n".join(remarks)))
+        if timed:
             times = [[row.case.name, row.kernel, *report.figures(row)] for row in timed]
             blocks.append(Table(f"Times in {dtype}", ["case", "kernel", *TIMES], times))
     return Section("attention", "", report.passed, headline if ran else "No kernel ran", blocks)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 
 from parity.operators.records import GRADIENT, VALUE, VERDICTS, Finding
 from parity.operators.report import Examination, describe, verdict_of
@@ -27,7 +27,7 @@ def operators_section(examination: Examination) -> Section:
         )
     names = sorted(kernels, key=lambda name: -VERDICTS.index(verdict_of(kernels[name])))
     tables = [
-        _faults(sorted((f for f in findings if f.is_fault), key=lambda f: not f.is_new)),
+        _faults([finding for finding in findings if finding.is_fault]),
         Table(
             "Error on ordinary input, against float64",
             ["operator", "verdict", "value", "torch's", "gradient", "torch's"],
@@ -45,11 +45,18 @@ def operators_section(examination: Examination) -> Section:
 
 
 def _faults(faults: list[Finding]) -> Table:
-    width = 3 + any(fault.way_round for fault in faults)
-    rows = [[f.operator, "new" if f.is_new else "known", describe(f), f.way_round] for f in faults]
-    columns = ["operator", "record", "fault", "way round"]
-    flagged = [number for number, fault in enumerate(faults) if fault.is_new]
-    return Table("Faults", columns[:width], [row[:width] for row in rows], flagged)
+    """One row for the inputs that show the same, told on the ordinary one if that is among them."""
+    alike = defaultdict(list)
+    for f in sorted(faults, key=lambda f: (not f.is_new, f.operator, f.probe != "ordinary")):
+        alike[f.operator, f.aspect, f.verdict, f.is_new, f.way_round].append(f)
+    width = 4 + any(fault.way_round for fault in faults)
+    rows = [
+        [f.operator, "new" if f.is_new else "known", describe(f), also, f.way_round][:width]
+        for f, *others in alike.values()
+        for also in [", ".join(other.probe for other in others)]
+    ]
+    columns = ["operator", "record", "fault", "other inputs", "way round"][:width]
+    return Table("Faults", columns, rows, [n for n, row in enumerate(rows) if row[1] == "new"])
 
 
 def _errors(findings: list[Finding]) -> list[str]:

@@ -37,6 +37,8 @@ class Test:
     suite: str
     subject: str = ""
     command: str = ""
+    suite_command: str = ""
+    """Runs the suite's other tests too."""
     status: Status = "skipped"
     message: str = ""
     outcome: dict[str, Any] | None = None
@@ -46,7 +48,9 @@ class Test:
 class Gatherer:
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
-        self._tests: dict[str, Test] = {}
+        self._tests: dict[tuple[str, str], Test] = {}
+        self._files: dict[str, str] = {}
+        """By node id, which outside the root folder names no file, that of the last to start."""
 
     @property
     def tests(self) -> list[Test]:
@@ -65,7 +69,7 @@ class Gatherer:
     def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, Any, Any]:
         report = yield
         if report.when == "setup" and (suite := _suite_of(item.path)):
-            report.parity_test = [suite, *self._subject_and_command(item, suite)]
+            report.parity_test = [suite, *self._subject_and_commands(item, suite)]
         if report.when == "call" and OUTCOME in item.stash:
             report.parity = item.stash[OUTCOME]
         if report.when == "call" and SECTIONS in item.stash:
@@ -74,17 +78,22 @@ class Gatherer:
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if (suite := getattr(report, "parity_suite", "")) and not self._config.option.collectonly:
-            self._tests[f"::{suite}"] = Test(suite, status="failed", message=report.longreprtext)
+            self._tests[suite, ""] = Test(suite, status="failed", message=report.longreprtext)
 
     def pytest_runtest_logstart(self, nodeid: str, location: tuple[str, int | None, str]) -> None:
         if suite := _suite_of(self._config.rootpath / location[0]):
             is_of_a_case = suite not in ("operators", "attention")
-            self._tests[nodeid] = Test(suite, location[2].partition("[")[2][:-1] * is_of_a_case)
+            subject = location[2].partition("[")[2][:-1] * is_of_a_case
+            self._tests[location[0], nodeid], self._files[nodeid] = (
+                Test(suite, subject),
+                location[0],
+            )
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        name, is_crash = report.nodeid, report.when not in ("setup", "call", "teardown")
+        nodeid, is_crash = report.nodeid, report.when not in ("setup", "call", "teardown")
+        name = self._files.get(nodeid, "") if is_crash else report.location[0], nodeid
         if is_crash:
-            self._tests.setdefault(name, Test(_OTHER, command=shlex.join(["pytest", name])))
+            self._tests.setdefault(name, Test(_OTHER, command=shlex.join(["pytest", nodeid])))
         if known := getattr(report, "parity_test", None):
             self._tests[name] = Test(*known)
         if (test := self._tests.get(name)) is None or hasattr(self._config, "workerinput"):
@@ -138,33 +147,34 @@ class Gatherer:
         messages = list(dict.fromkeys(filter(None, told)))
         if rest := messages[_MOST_MESSAGES:]:
             messages[_MOST_MESSAGES:] = [f"And {len(rest)} more."]
+        is_one = worst.status in ("crashed", "failed") or len(tests) == 1
         return Check(
             worst.subject,
             worst.suite,
             *self.platform(next((test for test in tests if test.outcome), None)),
             worst.status,
             clipped("\n".join(messages)),
-            (worst.outcome or {}).get("command") or worst.command,
+            (worst.outcome or {}).get("command")
+            or (worst.command if is_one else worst.suite_command),
             result or _crashed_name(worst) * (worst.status == "crashed"),
         )
 
-    def _subject_and_command(self, item: Any, suite: str) -> tuple[str, str]:
-        config = self._config
-        given = options_of(config)
+    def _subject_and_commands(self, item: Any, suite: str) -> list[str]:
+        config, given = self._config, options_of(self._config)
         case = item.callspec.params.get("case") if hasattr(item, "callspec") else None
-        if case is not None:
+        if case is not None and not case.title:
             from parity.harness.registry import spec_of
 
             spec = spec_of(case.port, given["port"], config.getini("parity_ports"), config.rootpath)
-            if not case.title:
-                given.update(port=[spec], pretrained=case.pretrained)
-            if not case.title and suite in _BY_CHECK:
-                return case.name, reproducing.command(
-                    "check", [spec], reproducing.flags(given, OPTIONS)
-                )
-        test = ["pytest", "--pyargs", f"parity.suites.test_{suite}::{item.name}"]
+            given.update(port=[spec], pretrained=case.pretrained)
+            if suite in _BY_CHECK:
+                check = reproducing.command("check", [spec], reproducing.flags(given, OPTIONS))
+                return [case.name, check, check]
+        module = f"parity.suites.test_{suite}"
         options = reproducing.flags(given, PYTEST_OPTIONS, "parity-")
-        return "" if case is None else case.name, shlex.join([*test, *options])
+        targets = (f"{module}::{item.name}", module)
+        commands = [shlex.join(["pytest", "--pyargs", target, *options]) for target in targets]
+        return ["" if case is None else case.name, *commands]
 
 
 def options_of(config: pytest.Config) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from parity.report.run import Run
 from parity.report.views.faults import Card, cards_of, verdict_of
 from parity.report.views.outline import Entry, Outline
 
-_MOST_CARDS, _MOST_ROWS, _MOST_SEEN = 20, 200, 6
+_MOST_CARDS, _MOST_ROWS = 20, 200
 _CELLS = {"passed": "✓", "failed": "**✕ failed**", "crashed": "**! crashed**", "skipped": "skipped"}
 
 
@@ -18,7 +18,7 @@ def summary(run: Run) -> str:
     """The verdict, each fault with its fix, and the overview. Users' texts stay text."""
     outline = Outline(run)
     cards = cards_of(outline)
-    verdict = verdict_of(outline, cards)
+    verdict = verdict_of(outline)
     parts = [f"## parity: {verdict.word}", _text(verdict.sentence)]
     if verdict.emulated:
         parts.append(
@@ -33,9 +33,10 @@ def summary(run: Run) -> str:
 
 
 def _card(card: Card) -> Iterator[str]:
-    yield f"### {_text(card.title)}: {_text(card.cause)}"
+    case = f"{card.entry.check.subject} · " * bool(card.culprit)
+    yield f"### {_text(case + card.title)}: {_text(card.cause)}"
     yield from map(_text, filter(None, (card.lead, *card.details)))
-    seen = words.few(map(_where, card.seen), _MOST_SEEN)
+    seen = "; ".join(_where(*each) for each in card.sightings.items())
     facts = {"Fix": card.fix, "Source": card.place, "Measured": card.figures, "Seen in": seen}
     yield "\n".join(f"- **{name}:** {_text(fact)}" for name, fact in facts.items() if fact)
     if card.log:
@@ -44,8 +45,8 @@ def _card(card: Card) -> Iterator[str]:
         yield _fenced(card.command, "sh")
 
 
-def _where(entry: Entry) -> str:
-    return entry.title + f" ({entry.check.ran_on})" * bool(entry.check.ran_on)
+def _where(ran_on: str, entries: list[Entry]) -> str:
+    return ", ".join(entry.check.suite for entry in entries) + f" ({ran_on})" * bool(ran_on)
 
 
 def _overview(outline: Outline) -> Iterator[str]:
@@ -62,7 +63,7 @@ def _overview(outline: Outline) -> Iterator[str]:
 def _text(text: str) -> str:
     """On one line, with nothing that Markdown or GitHub would act on."""
     line = " ".join(words.clipped(text, 2000).split())
-    line = re.sub(r"[\\`*_\[\]<>&|~#$@]|:(?=\S)|(?<=www)\.", r"\\\g<0>", line)
+    line = re.sub(r"[\\`*_\[\]<>&|~#$@]|:(?=[^\s\d])|(?<=www)\.", r"\\\g<0>", line)
     return re.sub(r"^(\d*)([-+=]|[.)](?= |$))", r"\1\\\2", line)
 
 

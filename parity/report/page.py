@@ -43,7 +43,7 @@ def render(run: Run) -> str:
             run=run,
             version=__version__,
             outline=outline,
-            verdict=verdict_of(outline, cards),
+            verdict=verdict_of(outline),
             cards=cards[:_MOST_CARDS],
             more_cards=cards[_MOST_CARDS:],
             models=models,

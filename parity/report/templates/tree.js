@@ -207,9 +207,9 @@ function figureCells(node) {
     cell({ class: "n" }, make("span", { class: isOver ? "over" : null }, first), make("small", {}, second));
   const spell = (value) => (value === undefined ? "–" : scientific(value));
   if (!own) return [cell({}, badge(node))];
-  const [theirMean, mean, theirVariance, variance] = (own.isMeasured ? own : accumulated).moments.map(
-    (value) => scientific(value, 4),
-  );
+  // Of its output, or for a culprit of the tensor that is wrong.
+  const { moments } = own.isMeasured && (node.status === "culprit" || !accumulated.isMeasured) ? own : accumulated;
+  const [theirMean, mean, theirVariance, variance] = moments.map((value) => scientific(value, 4));
   const judged = ({ error, limit, isAbsolute, isOver }) =>
     pair(spell(error), `${isAbsolute ? "abs " : ""}${figure(limit, 2)}`, isOver);
   return [

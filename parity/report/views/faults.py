@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import textwrap
+from collections import defaultdict
 from dataclasses import dataclass, field
 
 from parity.report import words
@@ -11,7 +12,7 @@ from parity.report.views.outline import Entry, Outline
 from parity.result import DIFFERENT_BEHAVIOUR, Culprit, Finding, Result
 from parity.wording import numbered
 
-_MOST_PROBLEMS = 6
+_MOST_PROBLEMS, _MOST_NAMED = 6, 5
 _NO_FIX = (
     "No known mistake gives these numbers, so there is no sure fix. Start at this line, and look "
     "at the pattern of the layer's error."
@@ -38,6 +39,14 @@ class Card:
     @property
     def entry(self) -> Entry:
         return self.seen[0]
+
+    @property
+    def sightings(self) -> dict[str, list[Entry]]:
+        """By what they ran on."""
+        found = defaultdict(list)
+        for entry in self.seen:
+            found[entry.check.ran_on].append(entry)
+        return found
 
     @property
     def lacks_a_declaration(self) -> bool:
@@ -69,25 +78,26 @@ def cards_of(outline: Outline) -> list[Card]:
     return [*culprits.values(), *others.values()]
 
 
-def verdict_of(outline: Outline, cards: list[Card]) -> Verdict:
+def verdict_of(outline: Outline) -> Verdict:
     results = [entry.result for entry in outline.entries if entry.result is not None]
     emulated = sorted({name for result in results for name in result.environment.emulated})
     counts, total = outline.counts, len(outline.entries)
     wrong = [entry for entry in outline.entries if entry.is_wrong]
     if not wrong and "passed" not in counts:
         return Verdict("NOTHING RAN", "skipped", "No check passed or failed.", emulated)
-    tally = ", ".join(f"{number} {status}" for status, number in counts.items())
     if total == 1:
-        sentence = f"{outline.entries[0].title}: {outline.entries[0].headline}"
+        sentence = ": ".join(filter(None, (outline.entries[0].title, outline.entries[0].headline)))
     elif wrong:
-        faults = sum(card.culprit is not None for card in cards)
-        names = dict.fromkeys(entry.check.subject or entry.check.suite for entry in wrong)
-        sentence = f"Of {total} checks, {tally}. Look at {', '.join([*names][:5])}"
-        sentence += f" and {len(names) - 5} more." if len(names) > 5 else "."
-        sentence += f" {words.count(faults, 'fault')} traced to a layer." * bool(faults)
+        names = [*dict.fromkeys(entry.check.subject or entry.check.suite for entry in wrong)]
+        more = f" and {len(names) - _MOST_NAMED} more" * (len(names) > _MOST_NAMED)
+        crashes = f", {counts.get('crashed')} by a crash" * ("crashed" in counts)
+        sentence = f"{len(wrong)} of {total} checks failed{crashes}: "
+        sentence += f"{', '.join(names[:_MOST_NAMED])}{more}."
     else:
         layers = words.count(sum(len(result.layers) for result in results), "layer")
-        sentence = f"Of {total} checks, {tally}." + f" {layers} compared." * bool(results)
+        skipped = f", {counts.get('skipped')} skipped" * ("skipped" in counts)
+        sentence = f"{words.count(counts['passed'], 'check')} passed{skipped}."
+        sentence += f" {layers} compared." * bool(results)
     status = "failed" if wrong else "passed"
     return Verdict(status.upper(), status, sentence, emulated)
 

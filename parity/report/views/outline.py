@@ -34,9 +34,7 @@ class Entry:
 
     @property
     def headline(self) -> str:
-        """A result's own section comes first, and says less than another."""
-        told = self.sections[self.result is not None :] + self.sections[:1]
-        told.sort(key=lambda section: section.passed)
+        told = sorted(self.sections, key=lambda section: section.passed)
         if self.check.status == "crashed":
             return "The process crashed."
         if told and (not self.is_wrong or not told[0].passed):
@@ -62,7 +60,6 @@ class Outline:
         for number, result in enumerate(run.results):
             entry = self._claiming(result.name, platform_of(result)) or self._add(_implied(result))
             entry.result, entry.number = result, number
-            self._show(entry, section_of(result))
         explained: set[Entry] = set()
         for case in run.not_run:
             names = case.name, case.name.rpartition(" (")[0] or case.name  # without a remark
@@ -73,6 +70,9 @@ class Outline:
             explained.add(found or self._add(check))
         for section in run.sections:
             self._show(self._home(section), section)
+        for entry in self.entries:
+            if entry.result is not None:
+                self._show(entry, section_of(entry.result))
         self.suites = sorted({entry.check.suite for entry in self.entries}, key=_suite_order)
 
     @property
@@ -90,7 +90,13 @@ class Outline:
             name = subject or ("(the device)" if ran_on else "(the run)")
             row = rows.setdefault(key, Row(name, ran_on, [[] for _ in self.suites]))
             row.cells[self.suites.index(entry.check.suite)].append(entry)
-        return [rows[key] for key in sorted(rows, key=lambda k: (k[0] not in failed, not k[0], k))]
+
+        def order(key: tuple[str, str]) -> tuple[object, ...]:
+            subject, ran_on = key
+            is_plain = [word in ran_on for word in ("float32", "pynative")]
+            return subject not in failed, not subject, subject, [-each for each in is_plain], ran_on
+
+        return [rows[key] for key in sorted(rows, key=order)]
 
     def _add(self, check: Check) -> Entry:
         self.entries.append(Entry(check, f"check-{len(self.entries)}"))

@@ -1,0 +1,52 @@
+"""The size of the report of 10,000 layers, and how long Chromium takes to open and search it."""
+
+import statistics
+import sys
+import tempfile
+from pathlib import Path
+
+from common import Pair, seconds
+from mindspore import nn
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+from tests.browsing import chromium
+
+BLOCKS = 770
+PAINTED = """() => new Promise((done) =>
+  requestAnimationFrame(() => setTimeout(() => done(performance.now()))))"""
+SEARCHED = """() => {
+  const search = document.getElementById("search"), started = performance.now();
+  search.value = "feed_forward";
+  search.dispatchEvent(new Event("input"));
+  document.body.getBoundingClientRect();
+  return performance.now() - started;
+}"""
+
+
+def opened(browser, path):
+    """Milliseconds from the start of navigation to the first whole frame, and for a search."""
+    page = browser.new_page(offline=True, viewport={"width": 1440, "height": 900})
+    page.goto(path.as_uri())
+    times = page.evaluate(PAINTED), page.evaluate(SEARCHED)
+    assert page.locator("#rows .row").count()
+    page.close()
+    return times
+
+
+def main():
+    pair = Pair.of("bert", 3, 19, depth=BLOCKS)
+    for block in list(pair.port.blocks)[BLOCKS // 2 :: 40]:
+        block.feed_forward.act = nn.GELU(approximate=True)
+    result = pair.compare()
+    with tempfile.TemporaryDirectory() as folder, chromium() as browser:
+        path = Path(folder, "index.html")
+        written = seconds(lambda: result.save_html(path))
+        times = [opened(browser, path) for _ in range(5)]
+        opens, searches = map(statistics.median, zip(*times, strict=True))
+        print(f"{len(result.layers)} layers, {len(result.culprits)} culprits")
+        print(f"{path.stat().st_size / 1e6:.2f} MB, written in {written:.1f} s")
+        print(f"opens in {opens:.0f} ms, searches in {searches:.0f} ms")
+
+
+if __name__ == "__main__":
+    main()
