@@ -1,0 +1,222 @@
+"""Differentiate a MindSpore port, stand in its backward pass, and read its graph."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import cached_property, partial
+from typing import Any, Literal, TypeVar
+from unittest.mock import patch
+
+import mindspore as ms
+from mindspore import ops
+from mindspore.common._grad_function import _Function
+
+from parity import trees
+from parity.frameworks.adapter import Arguments, Observer, invoke
+from parity.frameworks.mindspore_side import MindSporeAdapter
+from parity.records import Array, Node, Weight
+
+T = TypeVar("T")
+
+Device = Literal["stop", "bprop", "function", "hook"]
+"""The ways in which code can change a gradient and leave the forward pass alone."""
+
+_EXECUTOR = ms.common.api._pynative_executor
+_MOVES = (
+    *("Add", "BroadcastTo", "Cast", "Concat", "Contiguous", "ExpandDims", "Reshape", "Select"),
+    *("Slice", "Split", "Squeeze", "StridedSlice", "Transpose", "View"),
+)
+
+
+class _Gate(_Function):  # type: ignore[misc]
+    @staticmethod
+    def forward(ctx: Any, tensor: Any, replacement: Any, passing: Callable[[Any], Any]) -> Any:
+        ctx.passing = passing
+        return tensor if replacement is None else replacement
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Any) -> Any:
+        return ctx.passing(gradient), None, None
+
+
+class _Context:
+    """Takes what a custom function saves for a backward pass that it will not get."""
+
+    needs_input_grad = (True,) * 32
+
+    def __getattr__(self, name: str) -> Any:
+        return lambda *_: None
+
+
+class GradientAdapter(MindSporeAdapter):
+    def __init__(self, model: Any) -> None:
+        super().__init__(model)
+        self.lifts_bprop: Callable[[], bool] = lambda: False
+        """Asked in each watched call of a cell with a ``bprop``: is that to be ignored?"""
+
+    @cached_property
+    def trainable(self) -> dict[Weight, Any]:
+        """Each parameter that an optimizer would get, under its first name."""
+        found: dict[int, tuple[Weight, Any]] = {}
+        for weight, tensor in self.tensors.items():
+            if weight.required:
+                found.setdefault(id(tensor), (weight, tensor))
+        return dict(found.values())
+
+    def differentiate(
+        self,
+        arguments: Arguments,
+        objective: Callable[[Any], Any],
+        variables: Collection[trees.Slot] = (),
+        observer: Observer | None = None,
+    ) -> tuple[float, dict[Weight, Array]]:
+        """The objective of the model's result, and the gradients of the parameters."""
+        varied = [leaf for slot, leaf in trees.leaves(arguments, ms.Tensor) if slot in variables]
+
+        def loss(*_: Any) -> Any:
+            return objective(invoke(self.model, arguments))
+
+        def work() -> Any:
+            given = (ms.Tensor(0.0), *varied)  # MindSpore wants something to differentiate by
+            positions = tuple(range(len(given)))
+            return ms.value_and_grad(loss, positions, list(self.trainable.values()) or None)(*given)
+
+        # A backward graph that was cached for another shape can be wrong, and an exception leaves
+        # the gradient flag on, after which some optimizers do nothing.
+        _EXECUTOR.clear_res()
+        try:
+            value, found = self.perform(work, observer, "its backward pass")
+            arrays = map(self.to_numpy, found[1]) if self.trainable else ()
+            return self.to_numpy(value).item(), dict(zip(self.trainable, arrays, strict=True))
+        finally:
+            _EXECUTOR.clear_res()
+
+    def is_recording(self) -> bool:
+        return bool(_EXECUTOR.requires_grad())
+
+    def takes_gradient(self, tensor: Any) -> bool:
+        return bool(tensor._requires_grad)
+
+    def is_parameter(self, tensor: Any) -> bool:
+        return isinstance(tensor, ms.Parameter)
+
+    def gate(self, tensor: Any, replacement: Any, passing: Callable[[Any], Any]) -> Any:
+        """The tensor or its replacement. Its gradient goes back through ``passing``."""
+        return _Gate.apply(tensor, replacement, passing)
+
+    def operator_of(self, tensor: Any) -> Any:
+        """The node of the backward graph that takes this tensor's gradient, if any."""
+        return tensor._grad_node if tensor._requires_grad else None
+
+    def has_backward_hooks(self, node: Node) -> bool:
+        cell = self.parts[node]
+        return bool(cell._backward_hook or cell._backward_pre_hook)
+
+    @contextmanager
+    def without_backward_hooks(self, node: Node) -> Iterator[None]:
+        cell = self.parts[node]
+        with (
+            patch.dict(cell._backward_hook, clear=True),
+            patch.dict(cell._backward_pre_hook, clear=True),
+        ):
+            yield
+
+    @contextmanager
+    def _watching(
+        self, observer: Observer, raised: list[tuple[BaseException, Node]]
+    ) -> Iterator[None]:
+        with ExitStack() as undo:
+            undo.enter_context(super()._watching(observer, raised))
+            for node, cell in self.parts.items():
+                attributes = vars(cell)
+                if cell.has_bprop:
+                    attributes["_call_custom_bprop"] = partial(self._around_bprop, node, observer)
+                    undo.callback(attributes.pop, "_call_custom_bprop")
+                if attributes.get("_recompute_cell") is not None:  # it would run out of sight
+                    undo.callback(attributes.update, _recompute_cell=cell._recompute_cell)
+                    attributes["_recompute_cell"] = None
+            yield
+
+    def _around_bprop(self, node: Node, observer: Observer, /, *args: Any, **kwargs: Any) -> Any:
+        """Watch from outside: the ``construct`` of such a cell is not in the graph."""
+        cell = self.parts[node]
+        watched = cell.construct
+        arguments = observer.enter(node, {**dict(enumerate(args)), **kwargs})
+        assert isinstance(arguments, dict)
+        vars(cell)["construct"] = watched.__wrapped__
+        try:
+            custom = partial(type(cell)._call_custom_bprop, cell)
+            result = invoke(cell.construct if self.lifts_bprop() else custom, arguments)
+        except Exception:
+            observer.abandon()
+            raise
+        finally:
+            vars(cell)["construct"] = watched
+        return observer.leave(node, result)
+
+
+def nearest_upstream(
+    operators: Mapping[T, Any], known: Mapping[Any, Any]
+) -> dict[T, dict[Any, bool]]:
+    """For each, the things in ``known`` that its gradient reaches first.
+
+    With each comes whether anything on the way computes, as opposed to moving and adding numbers.
+    """
+    names = {operator._unique_id(): name for name, operator in known.items() if operator}
+    reached: dict[int, dict[Any, bool]] = {}
+
+    def beyond(operator: Any) -> dict[Any, bool]:
+        found: dict[Any, bool] = {}
+        for earlier, _ in operator.next_functions:
+            for name, computes in at(earlier).items():
+                found[name] = computes or found.get(name, False)
+        return found
+
+    def at(operator: Any) -> dict[Any, bool]:
+        if operator is None:
+            return {}
+        number = operator._unique_id()
+        if number in names:
+            return {names[number]: False}
+        if number not in reached:
+            moves = operator.name().startswith(_MOVES)
+            reached[number] = beyond(operator) if moves else dict.fromkeys(beyond(operator), True)
+        return reached[number]
+
+    return {name: (beyond if name in known else at)(op) for name, op in operators.items() if op}
+
+
+@contextmanager
+def overruling(is_lifted: Callable[[Device, list[Any]], bool]) -> Iterator[None]:
+    """Ask about each operator that alters the gradient of some tensors. A lifted one does not."""
+
+    def asking(device: Device, usual: Any, lifted: Any) -> Any:
+        def call(owner: Any, *args: Any, **kwargs: Any) -> Any:
+            tensors = [t for _, t in trees.leaves((owner, args), ms.Tensor) if t._requires_grad]
+            skips = owner is not _Gate and tensors and is_lifted(device, tensors)
+            return (lifted if skips else usual)(owner, *args, **kwargs)
+
+        return call
+
+    def identity(_: Any, *given: Any) -> Any:
+        return given if given[1:] else given[0]
+
+    def plainly(function: Any, *args: Any, **kwargs: Any) -> Any:
+        takes_context = function.setup_context == _Function.setup_context
+        return function.forward(*[_Context()] * takes_context, *args, **kwargs)
+
+    operators: tuple[tuple[Any, Device], ...] = (
+        (ops.StopGradient, "stop"),
+        (ops.InsertGradientOf, "hook"),
+        (ops.HookBackward, "hook"),
+    )
+    hook = asking("hook", ms.Tensor.register_hook, lambda *_: _Context())
+    apply = asking("function", vars(_Function)["apply"].__func__, plainly)
+    with ExitStack() as undo:
+        for kind, device in operators:
+            call = asking(device, kind.__call__, identity)
+            undo.enter_context(patch.object(kind, "__call__", call))
+        undo.enter_context(patch.object(ms.Tensor, "register_hook", hook))
+        undo.enter_context(patch.object(_Function, "apply", classmethod(apply)))
+        yield

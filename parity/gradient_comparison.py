@@ -1,0 +1,195 @@
+"""`compare_gradients`: pair the models by their forward passes, then judge the backward ones."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from parity.capture.inputs import Feed, Inputs
+from parity.comparison import collector_paused, compare, require_models, resolve_excuses
+from parity.environment import environment_of, listing_emulated
+from parity.errors import ModelError, UsageError
+from parity.frameworks.attributes import snapshot
+from parity.gradients.blame import find_faults
+from parity.gradients.drift import read_free
+from parity.gradients.expectations import Expectations
+from parity.gradients.objective import Objective, variables_of
+from parity.gradients.parameters import Parameters
+from parity.gradients.passes import Rig
+from parity.gradients.reruns import Reruns
+from parity.gradients.tolerance import Tolerance
+from parity.gradients.trials import Trials
+from parity.gradients.verdict import Verdict
+from parity.judging.limits import Excuses, Limits, LimitTable, load_limits
+from parity.judging.verdict import judge
+from parity.pairing.explicit import PathMapping, resolve
+from parity.result import Result
+from parity.runs.bench import Bench
+from parity.runs.free import FreeRun, measure_finals
+from parity.runs.inexact import kernel_notes
+from parity.runs.trace import Plan
+from parity.runs.trials import isolate
+from parity.training.declaration import Loss
+
+if TYPE_CHECKING:
+    from parity.frameworks.mindspore_gradients import GradientAdapter
+    from parity.frameworks.torch_gradients import TapedAdapter
+
+_FORWARD_FIRST = "The forward pass differs, so no gradient was compared."
+
+
+class _ForwardError(Exception):
+    def __init__(self, result: Result) -> None:
+        self.result = result
+
+
+@listing_emulated
+@collector_paused()
+def compare_gradients(
+    reference: Any,
+    port: Any,
+    inputs: Inputs,
+    *,
+    loss: Loss | tuple[Loss, Loss] | None = None,
+    limits: Limits = (),
+    mapping: PathMapping | None = None,
+    excuse: Excuses | None = None,
+    name: str | None = None,
+    progress: Callable[[str], None] = lambda step: None,
+) -> Result:
+    """Compare every parameter's gradient, and every layer's backward pass in isolation.
+
+    Args:
+        reference: The torch module.
+        port: The MindSpore cell, which holds the same weights.
+        inputs: As for `compare`, and so are ``mapping``, ``excuse``, ``name`` and ``progress``.
+        loss: A function from a model's result to a scalar, or the reference's and the port's. By
+            default, a seeded random projection of the outputs at their visible positions.
+        limits: As for `compare`. A rule holds for the gradients too where it is the looser.
+
+    Raises:
+        ParityError: The models could not be compared. A port that differs raises nothing.
+    """
+    from parity.frameworks.mindspore_gradients import GradientAdapter
+    from parity.frameworks.torch_gradients import TapedAdapter
+
+    started = time.perf_counter()
+    require_models(reference, port)
+    theirs, ours = TapedAdapter(reference), GradientAdapter(port)
+    feed = Feed.of(inputs, (theirs, ours))
+    _require_support(theirs, ours, feed)
+    name, objective = name or type(port).__name__, Objective(loss, theirs, ours)
+    options: dict[str, Any] = {"limits": limits, "mapping": mapping, "excuse": excuse, "name": name}
+
+    def require_forward() -> Result:
+        """The full comparison, for a forward pass that does not agree at first sight."""
+        if not (found := compare(reference, port, feed, progress=progress, **options)).passed:
+            raise _ForwardError(found)
+        return found
+
+    try:
+        with ExitStack() as undo:
+            result = _examine(
+                theirs, ours, feed, objective, require_forward, undo, progress, **options
+            )
+    except _ForwardError as error:
+        result = replace(error.result, notes=[*error.result.notes, _FORWARD_FIRST])
+    return replace(result, seconds=time.perf_counter() - started)
+
+
+def _examine(
+    theirs: TapedAdapter,
+    ours: GradientAdapter,
+    feed: Feed,
+    objective: Objective,
+    require_forward: Callable[[], Result],
+    undo: ExitStack,
+    progress: Callable[[str], None],
+    limits: Limits,
+    mapping: PathMapping | None,
+    excuse: Excuses | None,
+    name: str,
+) -> Result:
+    from parity.live import Live
+
+    live, variables = Live(theirs, feed), variables_of(feed, theirs)
+    excused = resolve_excuses(excuse or Excuses(), theirs.tensors, ours)
+    table = LimitTable(load_limits(limits), ours.root, "float32", ours.device)
+    bench = Bench(ours, feed, live.padding, table, live.links(ours.tensors, None))
+    reset = undo.callback(snapshot(ours))
+
+    progress("recording the reference")
+    with theirs.taping(variables) as tape:
+        bench.load(live.record())
+    undo.callback(bench.unload)
+    progress("pairing the layers")
+    pins = resolve(mapping or {}, ours.root, theirs.root, bench.anchors.calls_of)
+    parts = (*theirs.parts, *ours.parts)
+    lacking = {n for n in parts if any(weight.name in excused.weights for weight in n.weights)}
+    trace = isolate(bench, Plan(pins=pins), lacking, live.record)
+    forward = require_forward() if trace.failures or trace.error else None
+
+    progress("differentiating the port freely")
+    free = FreeRun()
+
+    def of_port(result: Any) -> Any:
+        return objective.of_port(bench.recording.result, result)
+
+    def measured(result: Any) -> Any:
+        nonlocal free
+        free = measure_finals(bench, result)
+        return of_port(result)
+
+    environment = environment_of(theirs, ours, ours.dtype or "float32")
+    reset()
+    try:
+        our_loss, gradients = ours.differentiate(feed.for_model(ours), measured)
+    except ModelError as error:
+        if isinstance(error.__cause__, UsageError):
+            raise error.__cause__ from error.__cause__.__cause__
+        require_forward()
+        raise
+    if forward is None:
+        forward = judge(name, environment, bench, trace, free, None, excused)
+        forward.notes.extend(kernel_notes(trace, None, forward))
+    if not forward.passed:
+        forward = require_forward()
+
+    progress("differentiating the reference")
+    their_loss, flows = tape.backward(objective.of_reference)
+    expectations = Expectations(bench, flows, objective.is_given)
+    rig = Rig(bench, ours, trace, expectations, Tolerance(table), of_port, variables)
+    parameters = Parameters(bench, trace, theirs, flows, expectations.twins, excused.weights)
+    trials = Trials(rig, parameters, Reruns(bench, theirs, flows, objective, variables), reset)
+    progress("differentiating the port isolated")
+    isolated = trials.isolate()
+    faults = find_faults(trials, isolated)
+    readings, notes = read_free(trials, gradients, isolated, bool(faults))
+    result = Verdict(trials, isolated, readings, faults).result(forward, excused.empty_capture)
+    if any(culprit.cause == "loss" for culprit in result.culprits):
+        notes.append(f"The reference's loss is {their_loss:.6g}, and the port's {our_loss:.6g}.")
+    return replace(result, notes=[*result.notes, *notes])
+
+
+def _require_support(theirs: TapedAdapter, ours: GradientAdapter, feed: Feed) -> None:
+    if ours.mode == "graph":
+        raise UsageError(
+            "compare_gradients stands between the cells on the way back, which graph mode does "
+            "not allow. Call it in PyNative mode; functions under jit may stay."
+        )
+    for model in (theirs, ours):
+        if (dtype := model.dtype or feed.dtype or "").endswith("float16"):
+            raise UsageError(
+                f"The {model.side} is in {dtype}, and gradients are compared in float32. Build "
+                "both models in float32."
+            )
+    if any(w.required for w in theirs.tensors) and not any(
+        map(theirs.is_trainable, theirs.tensors)
+    ):
+        raise UsageError(
+            "Every parameter of the reference is frozen, so it has no gradients to compare with. "
+            "Call reference.requires_grad_(True) first."
+        )

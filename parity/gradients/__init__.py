@@ -1,0 +1,1 @@
+"""The backward pass: its record, its isolation, and its culprits."""

@@ -1,0 +1,233 @@
+"""Trace each wrong gradient to the innermost cell whose own code or parameters made it wrong."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from parity.gradients import causes
+from parity.gradients.flows import Flows
+from parity.gradients.kernels import is_merely_inexact
+from parity.gradients.passes import Backward, Suspect, Target, scope_of
+from parity.gradients.regions import Graph, Region
+from parity.gradients.tolerance import Due, Reading
+from parity.gradients.trials import Trials
+from parity.judging.culprits import Diagnosis
+from parity.judging.source import Place
+from parity.records import Node, Weight
+from parity.runs.trace import Frame, Site
+
+if TYPE_CHECKING:
+    from parity.frameworks.torch_gradients import TapedAdapter
+
+_MOST_DETACHES = 4
+
+
+@dataclass(frozen=True)
+class Fault:
+    cell: Node
+    frame: Frame | None
+    diagnosis: Diagnosis
+    target: Target | None = None
+    reading: Reading | None = None
+    reference: Node | None = None
+    """The reference's module, where the call does not tell."""
+
+
+def find_faults(trials: Trials, found: Backward) -> list[Fault]:
+    parameters, device = trials.parameters, trials.rig.port.device
+    faults = [
+        Fault(
+            misfit.cell,
+            next(iter(parameters.frames[misfit.cell]), None),
+            causes.misfit(misfit),
+            misfit.ours and misfit.ours.weight,
+            reference=misfit.theirs and parameters.holders[misfit.theirs],
+        )
+        for misfit in parameters.misfits
+    ]
+    faults += [
+        Fault(e.frame.node, e.frame, causes.kernel(e.kernel, device), reading=e.reading)
+        for e in trials.kernels
+        if not is_merely_inexact(e.kernel)
+    ]
+    return faults + (_Tracer(trials, found).faults() if found.failures else [])
+
+
+class _Tracer:
+    def __init__(self, trials: Trials, found: Backward) -> None:
+        self._trials, self._found = trials, found
+        self._expectations, self._parameters = trials.rig.expectations, trials.parameters
+        self._reference: TapedAdapter = trials.reruns.reference
+        self._faults: list[Fault] = []
+        self._attached: dict[Place, Flows] = {}
+
+    def faults(self) -> list[Fault]:
+        found, graph = self._found, Graph(self._found)
+        cures = self._trials.cures(found)
+        rest = []
+        for target in found.failures:
+            if row := self._padding_row(target):
+                self._faults.append(row)
+            elif target in cures:
+                for suspect in cures[target]:
+                    self._add(suspect.frame, target, causes.cured(suspect))
+            else:
+                rest.append(graph.region(target))
+        for region in sorted(rest, key=lambda region: len(region.frames)):
+            self._trace(region)
+        return self._faults
+
+    def _add(self, frame: Frame, target: Target, diagnosis: Diagnosis) -> None:
+        reading = self._found.readings[target]
+        self._faults.append(Fault(frame.node, frame, diagnosis, target, reading))
+
+    def _padding_row(self, target: Target) -> Fault | None:
+        """Only that row is wrong. With a tied head, the reference's row need not be 0."""
+        reading = self._found.readings[target]
+        each = self._parameters.of[target] if isinstance(target, Weight) else None
+        if not each or len(each.origins) != 1 or reading.found is None:
+            return None
+        tensors, (origin,) = self._reference.tensors, each.origins
+        for weight, module in self._parameters.holders.items():
+            row = self._reference.padding_row(module)
+            if row is None or tensors[weight] is not tensors[origin] or not each.source:
+                continue
+            marked = np.zeros(origin.shape, "f")
+            marked[row] = 1
+            elsewhere = each.source.make(lambda _: marked) == 0  # noqa: B023
+            mended = np.where(elsewhere, reading.found, reading.due.value.load())
+            if not self._trials.rig.tolerance.read(reading.due, mended, each.owners[0]).is_wrong:
+                frames = [f for node in each.owners for f in self._parameters.frames[node]]
+                paired = (f for f in frames if any(c.node is module for c in f.counterparts))
+                frame = next(paired, frames[0] if frames else None)
+                cell = frame.node if frame else each.owners[0]
+                return Fault(cell, frame, causes.padding_row(row), target, reading, module)
+        return None
+
+    def _trace(self, region: Region) -> None:
+        target, reading = region.target, self._found.readings[region.target]
+        if isinstance(target, Site) and not scope_of(target):
+            return self._add(target.frame, target, causes.LOSS)
+        if isinstance(target, Weight) and not region.frames:
+            return self._trace_unconnected(region, target)
+        for fault in self._faults:
+            if fault.frame in region.frames and fault.diagnosis.cause != "padding-row":
+                assert fault.frame
+                return self._add(fault.frame, target, fault.diagnosis)
+        frame, diagnosis = self._by_evidence(region) or (self._likeliest(region), None)
+        return self._add(frame, target, diagnosis or self._cause(frame, region, reading))
+
+    def _trace_unconnected(self, region: Region, weight: Weight) -> None:
+        """No operator in the graph takes the parameter."""
+        cell = self._parameters.of[weight].owners[0]
+        frames = self._parameters.frames
+        user = cell
+        while user.parent and not frames[user]:
+            user = user.parent
+        lit = next(f for f in frames[user][0].lineage() if f not in self._found.dark)
+        bprop = next((s for s in region.suspects if s.device == "bprop"), None)
+        earlier = (f for f in self._faults if f.frame and f.frame in lit.lineage())
+        if bprop:
+            self._add(bprop.frame, weight, causes.uncured(bprop))
+        elif lit is not frames[user][0]:
+            self._add(lit, weight, causes.DARK)
+        elif fault := next((f for f in earlier if f.diagnosis.cause == "stop-gradient"), None):
+            self._add(fault.frame or lit, weight, fault.diagnosis)
+        else:
+            reading = self._found.readings[weight]
+            self._faults.append(Fault(cell, lit, causes.SEVERED, weight, reading))
+
+    def _by_evidence(self, region: Region) -> tuple[Frame, Diagnosis | None] | None:
+        found, target = self._found, region.target
+        reading = found.readings[target]
+        start = target.index if isinstance(target, Site) else -1
+        if reading.measurement.non_finite:
+            first = next((site for site in found.non_finite if site in region.gates), None)
+            frame = (first and scope_of(first)) or self._likeliest(region)
+            bprop = next(
+                (s for s in region.suspects if s.frame is frame and s.device != "stop"), None
+            )
+            return frame, causes.uncured(bprop) if bprop else causes.NON_FINITE
+        for site in sorted(region.gates, key=lambda site: site.index):
+            if self._expectations[site].is_cut and site in found.reached:
+                return site.supplier, causes.unstopped(self._detach_behind(reading))
+        dark = (f.parent for f in found.dark if f.start > start and f.parent not in found.dark)
+        customs = [s.frame for s in found.upstream if isinstance(s, Suspect) and s.device != "stop"]
+        for frame in sorted(filter(None, dark), key=lambda frame: frame.start):
+            if frame in region.frames and frame not in customs and self._hides_gradient(frame):
+                return frame, causes.DARK
+        for site in found.inert:
+            is_due = site.view and self._expectations.takes_gradient(site.view.value)
+            is_near = site.index > start and site.supplier in region.frames
+            if is_near and is_due and not self._expectations[site].is_cut and self._is_first(site):
+                return site.supplier, causes.SEVERED
+        for suspect in region.suspects:
+            if suspect.device != "stop":
+                return suspect.frame, causes.uncured(suspect)
+        dead = [g for g in region.gates if g.side == "input" and g not in found.reached]
+        return (dead[-1].frame, None) if dead and not reading.measurement.port_variance else None
+
+    def _hides_gradient(self, frame: Frame) -> bool:
+        """Some part that it calls outside the graph gets a gradient in the reference."""
+        results = (s for f in frame.children if f in self._found.dark for s in f.outputs)
+        return any(s.view and self._expectations.takes_gradient(s.view.value) for s in results)
+
+    def _is_first(self, site: Site) -> bool:
+        """The code that handed over this inert tensor did not get it so."""
+        code = site.supplier
+        earlier = [*code.inputs, *(s for c in code.children for s in c.outputs)]
+        same = [s for s in earlier if s.index < site.index and s.item is site.item]
+        return not any(s in self._found.inert for s in same)
+
+    def _likeliest(self, region: Region) -> Frame:
+        """Code that computes, and that the user wrote. If that leaves several, their caller."""
+        frames = [frame for frame, computes in region.frames.items() if computes]
+        frames = [f for f in frames if not f.node.builtin] or frames or list(region.frames)
+        if isinstance(region.target, Weight) and all(frame.node.builtin for frame in frames):
+            return frames[0]
+        return _around(frames)
+
+    def _cause(self, frame: Frame, region: Region, reading: Reading) -> Diagnosis:
+        if place := self._detach_behind(reading):
+            return causes.unstopped(place)
+        customs = self._trials.reruns.flows.customs
+        calls = (inner for call in frame.counterparts for inner in (call, *call.children))
+        if name := next((customs[call.index] for call in calls if call.index in customs), None):
+            return causes.lacks_bprop(name)
+        target = region.target
+        if isinstance(target, Site) and not self._is_connected(target):
+            return causes.SEVERED
+        is_kernel = frame.node.builtin and not frame.node.children and isinstance(target, Site)
+        if is_kernel and all(call.node.builtin for call in frame.counterparts):
+            return causes.builtin(frame.node, self._trials.rig.port.device)
+        return causes.UNKNOWN
+
+    def _is_connected(self, site: Site) -> bool:
+        upstream = self._found.upstream
+        return any(site in targets for gate, targets in upstream.items() if isinstance(gate, Site))
+
+    @cached_property
+    def _detaches(self) -> list[Place]:
+        return self._trials.reruns.attached(None)[1][:_MOST_DETACHES]
+
+    def _detach_behind(self, reading: Reading) -> Place | None:
+        """The line of the reference without whose ``detach`` it has the port's gradient."""
+        assert reading.found is not None
+        for place in self._detaches:
+            if place not in self._attached:
+                self._attached[place] = self._trials.reruns.attached(place)[0]
+            due = Due(self._attached[place], reading.due.make)
+            if due.measure(reading.found).error < min(1e-3, reading.measurement.error / 10):
+                return place
+        return None
+
+
+def _around(frames: Iterable[Frame]) -> Frame:
+    """The innermost call that holds them all."""
+    first, *others = (list(frame.lineage()) for frame in frames)
+    return next(frame for frame in first if all(frame in lineage for lineage in others))

@@ -1,0 +1,87 @@
+"""Run a port's nonlinear kernels exactly, forward and backward. If that cures it, they are why."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from parity.formulas import KERNELS
+from parity.frameworks.kernels import Kernel
+from parity.judging.measure import measure
+from parity.records import Array, Value
+from parity.runs.trace import Frame, Launch
+from parity.runs.treatments import ExactKernels
+
+if TYPE_CHECKING:
+    from parity.frameworks.mindspore_gradients import GradientAdapter
+
+_SMOOTH = {"Tanh", "Exp", "Log1p", "Sin", "Cos", "Erf", "Sigmoid", "SiLU", "GeLU", "GeluExt"}
+_SMOOTH |= {"Softplus", "Mish", "Elu"}
+_STEEP_AT_0 = {"Log", "Rsqrt"}
+_ALONG_AN_AXIS = {"Softmax", "LogSoftmax"}
+_STEP = 1e-6
+
+
+def is_merely_inexact(kernel: Launch) -> bool:
+    """Rather than wrong. The derivative of mish, the roughest, is 2.5e-3 off."""
+    return kernel.figure <= (1e-4 if kernel.name.split()[0] in _ALONG_AN_AXIS else 1e-2)
+
+
+class ExactGradients(ExactKernels):
+    def __init__(self, port: GradientAdapter, running: Callable[[], Frame | None]) -> None:
+        """``running`` tells whose code is."""
+        super().__init__(port)
+        self._port, self._running = port, running
+        self._launched: list[tuple[Frame, Launch, list[Any], Any]] = []
+        self.worst_in: dict[Frame | None, Launch] = {}
+        """The kernel that was furthest off in each call's own code. None stands for ``bprop``s."""
+
+    def handle(self, kernel: Kernel) -> Any:
+        if kernel.name not in _SMOOTH | _STEEP_AT_0 | _ALONG_AN_AXIS:
+            return kernel.launch(kernel.arguments)
+        self.worst = None
+        result, frame = super().handle(kernel), self._running()
+        if self.worst:
+            self._note(frame, self.worst)
+        if frame and isinstance(result, self.port.tensor_type):
+            given = [self.port.to_numpy(kernel.arguments[0]).astype(float), *kernel.arguments[1:]]
+            launch = self._launch(f"{kernel.name} gradient", self.port.dtype_of(result))
+            self._launched.append((frame, launch, given, result))
+        return result
+
+    def attach(self) -> None:
+        """Call it between the forward and the backward pass, when the results are in the graph."""
+        for frame, launch, given, result in self._launched:
+            operator = self._port.operator_of(result)
+            if operator and launch.name.startswith(f"{operator.name()} "):
+                operator.register_hook(partial(self._correct, frame, launch, given))
+        self._launched.clear()
+
+    def _correct(self, frame: Frame, launch: Launch, given: list[Any], sent: Any, got: Any) -> Any:
+        port, gradient = self.port, self.port.to_numpy(got[0])
+        with np.errstate(all="ignore"):
+            exact = _sent_back(launch.name.split()[0], given, gradient)
+            found = measure(port.to_numpy(sent[0]), Value.of(exact))
+        error = found.max_abs / (max(found.scale, float(np.abs(gradient).max())) or 1)
+        self._note(frame, Launch(launch.name, launch.dtype, launch.place, error))
+        return (port.from_numpy(exact, launch.dtype), *sent[1:])
+
+    def _note(self, frame: Frame | None, launch: Launch) -> None:
+        if frame not in self.worst_in or launch.figure > self.worst_in[frame].figure:
+            self.worst_in[frame] = launch
+
+
+def _sent_back(name: str, given: list[Any], gradient: Array) -> Array:
+    x, *rest = given
+    formula = KERNELS[name]
+    if name in _ALONG_AN_AXIS:
+        y, axis = formula(x, *rest), int(np.ravel(rest[0])[0])
+        if name == "Softmax":
+            return np.asarray(y * (gradient - (y * gradient).sum(axis, keepdims=True)))
+        return np.asarray(gradient - np.exp(y) * gradient.sum(axis, keepdims=True))
+    step = _STEP * np.maximum(np.abs(x), name not in _STEEP_AT_0)
+    slope = (formula(x + step, *rest) - formula(x - step, *rest)) / (2 * step)
+    return np.asarray(gradient * np.where(np.isinf(x), 0, slope))
