@@ -9,6 +9,8 @@ MODES = ("pynative", "graph")
 DTYPES = ("float32", "float16", "bfloat16")
 FUZZ_CASES = {"quick": 14, "nightly": 1000, "off": 0}
 """How many cases each profile draws."""
+MOST_RANKS = 64
+RANK_TIMEOUT = 300.0
 _SHORT_DTYPES = {"fp32": "float32", "fp16": "float16", "half": "float16", "bf16": "bfloat16"}
 
 OPTIONS: dict[str, dict[str, Any]] = {
@@ -82,6 +84,21 @@ ATTENTION_OPTIONS: dict[str, dict[str, Any]] = {
     },
 }
 
+RANK_OPTIONS: dict[str, dict[str, Any]] = {
+    "ranks": {
+        "metavar": "N",
+        "type": int,
+        "default": None,
+        "help": "run each port on N processes of this machine, launched with msrun",
+    },
+    "rank-timeout": {
+        "metavar": "SECONDS",
+        "type": float,
+        "default": RANK_TIMEOUT,
+        "help": f"how long the ranks may take over one comparison (default: {RANK_TIMEOUT:g})",
+    },
+}
+
 PYTEST_OPTIONS: dict[str, dict[str, Any]] = {
     **OPTIONS,
     "fuzz": {
@@ -96,6 +113,7 @@ PYTEST_OPTIONS: dict[str, dict[str, Any]] = {
         "help": "the seed of the fuzz cases (default: 0, and for nightly a new one)",
     },
     **ATTENTION_OPTIONS,
+    **RANK_OPTIONS,
     "port": {
         "metavar": "NAME",
         "action": "append",
@@ -121,6 +139,12 @@ def check_profile(profile: str) -> str:
     if name not in FUZZ_CASES:
         raise UsageError(f"{profile!r} is not a fuzz profile. Use one of {', '.join(FUZZ_CASES)}.")
     return name
+
+
+def check_ranks(ranks: int) -> int:
+    if not isinstance(ranks, int) or not 2 <= ranks <= MOST_RANKS:
+        raise UsageError(f"The number of ranks must be from 2 to {MOST_RANKS}, not {ranks!r}.")
+    return ranks
 
 
 def check_dtype(dtype: object) -> str | None:

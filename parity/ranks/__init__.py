@@ -1,0 +1,1 @@
+"""Run a port on several processes, and compare it with its reference on one."""

@@ -1,0 +1,60 @@
+"""What msrun starts: join the other ranks, then run each job that arrives."""
+
+from __future__ import annotations
+
+import faulthandler
+import os
+import signal
+import sys
+import traceback
+from importlib.machinery import ModuleSpec
+from importlib.util import spec_from_file_location
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from parity.errors import ModelError, ParityError, origin, summarise
+from parity.ranks.mail import Raised, Seat, get, put
+
+
+class _Files:
+    """Finds the modules that the launching process imported by their files, as pytest may."""
+
+    def __init__(self) -> None:
+        self.files: dict[str, str] = {}
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        return spec_from_file_location(name, self.files[name]) if name in self.files else None
+
+
+def main(place: str, device: str) -> None:
+    from parity.frameworks.ranks_mindspore import afresh, join, schedule
+
+    folder = Path(place)
+    if os.environ["MS_ROLE"] == "MS_SCHED":
+        schedule()
+        return
+    rank, ranks = int(os.environ["MS_NODE_ID"]), int(os.environ["MS_WORKER_NUM"])
+    faulthandler.enable()
+    faulthandler.register(signal.SIGUSR1, all_threads=False)
+    put(folder / f"process-{rank}", os.getpid())
+    join(device)
+    finder = _Files()
+    sys.meta_path.append(finder)
+    for number in count():
+        post = folder / f"job-{number}"
+        home, sys.path[:], finder.files = get(post / "surroundings")
+        print(f"{post.name} begins")
+        seat = Seat(rank, ranks, post, home)
+        try:
+            with seat.at_home():
+                job = get(post / "job")
+            (post / f"begun-{rank}").touch()
+            with afresh():
+                put(post / f"result-{rank}", job(seat))
+        except Exception as error:
+            traceback.print_exception(error.__cause__ or error)
+            is_ours = isinstance(error, ParityError)
+            message = str(error) if is_ours else f"{summarise(error)}\n{origin(error)}".strip()
+            is_usage = is_ours and not isinstance(error, ModelError)
+            put(post / f"raised-{rank}", Raised(message, is_usage))
