@@ -1,6 +1,7 @@
 """Device selection. Where a card is needed, MindSpore's functions are checked by signature only."""
 
 import inspect
+import os
 
 import mindspore as ms
 import pytest
@@ -21,10 +22,33 @@ def test_spellings(text, name):
     assert str(Device.parse(text)) == name
 
 
-@pytest.mark.parametrize("text", ["", "tpu", "ascend:", "ascend:-1", "gpu:one", "cpu:1"])
+@pytest.mark.parametrize(
+    "text", ["", "tpu", "ascend:", "ascend:-1", "gpu:one", "cpu:1", "cpu:0,0", "gpu:0,"]
+)
 def test_what_is_no_device(text):
     with pytest.raises(parity.DeviceError, match="is not a device"):
         Device.parse(text)
+
+
+@pytest.mark.parametrize(
+    ("variables", "card"),
+    [
+        ({}, 4),
+        ({"PYTEST_XDIST_WORKER": "gw1"}, 6),
+        ({"PYTEST_XDIST_WORKER": "gw14"}, 7),
+        ({"PYTEST_XDIST_WORKER": "gw3", "PARITY_WORKER": "1"}, 6),
+    ],
+)
+def test_each_worker_takes_its_own_card(monkeypatch, variables, card):
+    monkeypatch.setattr(os, "environ", variables)
+    assert Device.parse("Ascend:4,6, 7") == Device("ascend", card)
+    assert Device.parse("ascend:2") == Device("ascend", 2)
+
+
+def test_a_worker_s_number_that_is_none(monkeypatch):
+    monkeypatch.setenv("PARITY_WORKER", "first")
+    with pytest.raises(parity.DeviceError, match="PARITY_WORKER is 'first'"):
+        Device.parse("gpu:0,1")
 
 
 @pytest.mark.parametrize("name", ["ascend:99", "gpu:99"])

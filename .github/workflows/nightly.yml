@@ -1,0 +1,57 @@
+name: Nightly
+
+on:
+  schedule:
+    - cron: "17 2 * * *"
+  workflow_dispatch:
+
+permissions:
+  contents: read
+
+concurrency:
+  group: nightly-${{ github.ref }}
+
+jobs:
+  # A checkpoint's graph can take more memory than a hosted runner has to spare.
+  cpu:
+    uses: ./.github/workflows/night.yml
+    with:
+      name: cpu
+      options: --skip pretrained-graph
+    secrets:
+      HF_TOKEN: ${{ secrets.HF_TOKEN }}
+
+  newest:
+    uses: ./.github/workflows/night.yml
+    with:
+      name: newest
+      tox-env: newest
+      python: "3.12"
+      options: --skip pretrained-graph
+    secrets:
+      HF_TOKEN: ${{ secrets.HF_TOKEN }}
+
+  # To opt in, register a runner with these labels, and set the repository variable to its cards,
+  # such as 0,1,2,3.
+  ascend:
+    if: ${{ vars.PARITY_ASCEND_CARDS }}
+    uses: ./.github/workflows/night.yml
+    with:
+      name: ascend
+      runner: '["self-hosted", "ascend"]'
+      options: --device ascend:${{ vars.PARITY_ASCEND_CARDS }} --skip tests,scoreboard
+    secrets:
+      HF_TOKEN: ${{ secrets.HF_TOKEN }}
+
+  gpu:
+    if: ${{ vars.PARITY_GPU_CARDS }}
+    uses: ./.github/workflows/night.yml
+    with:
+      name: gpu
+      runner: '["self-hosted", "gpu"]'
+      options: >-
+        --device gpu:${{ vars.PARITY_GPU_CARDS }}
+        --reference-device gpu:${{ vars.PARITY_GPU_CARDS }}
+        --skip tests,scoreboard
+    secrets:
+      HF_TOKEN: ${{ secrets.HF_TOKEN }}

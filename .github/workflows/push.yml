@@ -1,0 +1,46 @@
+name: Push
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+
+permissions:
+  contents: read
+
+concurrency:
+  group: push-${{ github.ref }}
+  cancel-in-progress: true
+
+jobs:
+  test:
+    runs-on: ubuntu-latest
+    timeout-minutes: 60
+    env:
+      PIP_NO_CACHE_DIR: "1"
+    steps:
+      - uses: actions/checkout@v6
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.11"
+      - name: Make room for the frameworks and the checkpoints
+        run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
+      - run: .ci/run
+      - name: Write the summary
+        if: ${{ !cancelled() && hashFiles('reports/results.json') }}
+        run: |
+          .venv/bin/python - >> "$GITHUB_STEP_SUMMARY" <<'END'
+          from parity.report.markdown import summary
+          from parity.report.storage import load_run
+
+          print(summary(load_run("reports/results.json")))
+          END
+      - name: Keep the report
+        if: ${{ !cancelled() }}
+        uses: actions/upload-artifact@v6
+        with:
+          name: report-${{ github.run_attempt }}
+          path: reports
+          retention-days: 14

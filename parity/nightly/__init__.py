@@ -1,0 +1,1 @@
+"""The nightly run: its stages, its baselines and its history."""
