@@ -116,6 +116,11 @@ def _import(source: str, folder: Path) -> ModuleType:
         raise
     except Exception as error:
         advice = WAYS_OUT if "already used by a Transformers" in str(error) else ""
+        if isinstance(error, ModuleNotFoundError) and error.name == "torch":
+            advice = (
+                "To use recordings where torch is absent, import it only inside the function that "
+                "builds the reference."
+            )
         raise UsageError(
             f"Importing {source} failed: {summarise(error)}\n{origin(error)}{advice}".strip()
         ) from error

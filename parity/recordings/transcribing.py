@@ -112,7 +112,10 @@ class Transcriber(Follower):
 
     def _number(self, step: Step, value: Stored | None = None) -> int:
         if step not in self._numbers:
-            arguments = {name: self._plain(given) for name, given in step.arguments.items()}
+            arguments = {
+                name: plain_argument(given, lambda operand: {"step": self._number(operand)})
+                for name, given in step.arguments.items()
+            }
             can_run = step.run and aten.supports(step.name, arguments)
             is_due = not (value or step.weight or can_run)
             if is_due and (not step.run or step.value.nbytes <= _MOST_KEPT):
@@ -134,10 +137,12 @@ class Transcriber(Follower):
                 vars(step).pop("operands", None)
         return self._numbers[step]
 
-    def _plain(self, given: Any) -> Any:
-        if isinstance(given, Step):
-            return {"step": self._number(given)}
-        if isinstance(given, list | tuple):
-            return list(map(self._plain, given))
-        is_plain = isinstance(given, bool | int | float | str | None)
-        return given if is_plain else str(given).removeprefix("torch.")
+
+def plain_argument(given: Any, tensor: Callable[[Step], Any]) -> Any:
+    """torch's own objects, such as dtypes, become their names."""
+    if isinstance(given, Step):
+        return tensor(given)
+    if isinstance(given, list | tuple):
+        return [plain_argument(member, tensor) for member in given]
+    is_plain = isinstance(given, bool | int | float | str | None)
+    return given if is_plain else str(given).removeprefix("torch.")
