@@ -76,7 +76,7 @@ def names(**plan):
 def test_choosing_stages():
     assert names() == [*BY_NAME, "tests"]
     assert names(stages=["Fuzz, smoke", "tests"], skipped=["fuzz"]) == ["smoke", "tests"]
-    assert names(ports=["bert"])[-2:] == ["pretrained-graph", "fuzz"]
+    assert names(ports=["bert"])[-2:] == ["fuzz", "training"]
     assert names(suites=["forward"])[-1] == "pretrained-graph"
     assert names(ports=["bert"], attention_terms=["length=8"])[-1] == "attention"
     assert TIMING not in Plan().chosen(ports_are_configured=True)
@@ -235,7 +235,7 @@ def test_a_night_goes_on_after_crashes_into_one_report(project, capsys):
 
 @pytest.mark.nightly
 def test_regressions_over_several_nights(project, capsys):
-    run = ["nightly", "--stage=smoke,float16,fuzz", "--workers=0"]
+    run = ["nightly", "--stage=smoke,float16,fuzz,training", "--workers=0"]
     second = 'SECOND = declare("second", MINE.port)\n'
     Path("mine.py").write_text(PORTS.format(gain=1) + second)
     assert [main(run), main(["accept"])] == [0, 0]
@@ -243,7 +243,7 @@ def test_regressions_over_several_nights(project, capsys):
     Path("mine.py").write_text(PORTS.format(gain=1 + 3e-6))
     assert main(run) == 1
     told = capsys.readouterr().out
-    assert "Stages: 2 of 2 passed." in told
+    assert "Stages: 3 of 3 passed." in told
     assert "REGRESSION mine (smoke): In mine, the own error of 1 grew" in told
     assert "REGRESSION second (float16): No longer run:" in told
     assert "own error of 1 grew" in Path("reports/summary.md").read_text()

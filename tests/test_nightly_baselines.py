@@ -136,6 +136,7 @@ def test_what_changed_is_named(tmp_path):
         assert not section.passed
         return "\n".join(reporting.lines(section))
 
+    assert "against 1 baseline. Changed since: mindspore 2.10.0 -> 2.11.0.\n" in told(UPGRADED)
     assert "of bert (smoke): mindspore 2.10.0 -> 2.11.0." in told(UPGRADED)
     assert "hardware EPYC, 2 cores -> Xeon, 4 cores" in told(XEON)
     assert "Neither the versions nor the hardware changed" in told(HERE)

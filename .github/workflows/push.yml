@@ -31,12 +31,8 @@ jobs:
       - name: Write the summary
         if: ${{ !cancelled() && hashFiles('reports/results.json') }}
         run: |
-          .venv/bin/python - >> "$GITHUB_STEP_SUMMARY" <<'END'
-          from parity.report.markdown import summary
-          from parity.report.storage import load_run
-
-          print(summary(load_run("reports/results.json")))
-          END
+          .venv/bin/parity report --markdown reports/summary.md
+          cat reports/summary.md >> "$GITHUB_STEP_SUMMARY"
       - name: Keep the report
         if: ${{ !cancelled() }}
         uses: actions/upload-artifact@v6

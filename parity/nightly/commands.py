@@ -45,14 +45,14 @@ def stage_command(
             return [sys.executable, "-m", "pytest", *arguments, *outputs]
         return [sys.executable if program == "python" else program, *arguments]
     command = [*_suites(plan, "plugin"), *outputs, f"--nightly-ledger={folder / LEDGER_FILE}"]
-    command += ["-m", "nightly or not nightly", "--maxfail=0", "-ra"]
+    command += ["-m", "", "--maxfail=0", "-ra"]  # whatever the project's own options say
     command += [f"-k={plan.keyword}"] * bool(plan.keyword)
     command += [f"--parity-attention-kernel={place}" for place in plan.attention_kernels]
     if stage.kind == "timing":
         return command + _timing(plan, kernels)
     cases = ["pretrained" if stage.pretrained else "small"]
-    if stage.kind == "fuzz":
-        command += ["--nightly-suite=fuzz", "--parity-fuzz=nightly"]
+    if stage.kind == "long":
+        command += [f"--nightly-suite={stage.name}", *stage.command]
     else:
         command += [f"--nightly-suite={suite}" for suite in plan.suite_names()]
         cases += ["device"] * (not stage.pretrained and not stage.mode)

@@ -4,32 +4,28 @@ from __future__ import annotations
 
 import shlex
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
 from parity.nightly.launching import LOG_FILE, Outcome, tail
 from parity.nightly.regressions import Verdict
-from parity.report.run import Check, Run
+from parity.report.run import Check, Run, asked_for
 from parity.report.sections import Block, Passage, Section, Table
 from parity.wording import some
 
 
 def merged(outcomes: Sequence[Outcome], device: str) -> Run:
-    """A section or an error does not know its dtype and mode, so it gets its stage's name."""
-    runs = []
-    for outcome in outcomes:
-        stage, run = outcome.stage, outcome.run
-        label = f" ({stage.name})" * bool(stage.dtype or stage.mode)
-        checks = list(run.checks)
-        if outcome.status == "crashed":
-            where = device, stage.dtype or "float32", stage.mode or "pynative"
-            command = shlex.join(outcome.command)
-            checks.append(
-                Check("", f"{stage.name} stage", *where, "crashed", outcome.remark, command)
-            )
-        sections = [replace(each, headline=each.headline + label) for each in run.sections]
-        not_run = [replace(each, name=each.name + label) for each in run.not_run]
-        runs.append(replace(run, checks=checks, sections=sections, not_run=not_run))
-    return Run.merged(runs)
+    crashes = [
+        Check(
+            "",
+            f"{outcome.name} stage",
+            *asked_for(device, outcome.stage.dtype, outcome.stage.mode),
+            "crashed",
+            outcome.remark,
+            shlex.join(outcome.command),
+        )
+        for outcome in outcomes
+        if outcome.status == "crashed"
+    ]
+    return Run.merged([*(outcome.run for outcome in outcomes), Run(checks=crashes)])
 
 
 def state(outcome: Outcome) -> str:
@@ -74,6 +70,10 @@ def baselines_section(verdicts: Sequence[Verdict], accept_command: str) -> Secti
         remarks.append(f"To make this run the baseline: {accept_command}")
     headline = f"{count or 'No'} regression{'s' * (count > 1)} against {judged} baseline"
     headline += "s." if judged > 1 else "."
+    if changes := {
+        change: None for each in verdicts if each.regressions for change in each.changes
+    }:
+        headline += f" Changed since: {'; '.join(changes)}."
     if not judged:
         headline = "Nothing was held to a baseline."
     return Section("baselines", "", not count, headline, [*blocks, *map(Passage, remarks)])

@@ -18,14 +18,15 @@ TIMED_CASES = "length=256,1024 pattern=causal"
 @dataclass(frozen=True)
 class Stage:
     name: str
-    kind: Literal["suites", "fuzz", "timing", "extra"] = "suites"
+    kind: Literal["suites", "long", "timing", "extra"] = "suites"
+    """A long one is the long form of the suite of its name, and has no baseline."""
     pretrained: bool = False
     dtype: str | None = None
     mode: str | None = None
     gigabytes: int = 2
     """What one worker may need."""
     command: tuple[str, ...] = ()
-    """Of an extra stage."""
+    """An extra stage's command, or the options that make a suite long."""
 
 
 _SMALL = (
@@ -39,12 +40,16 @@ _PRETRAINED = tuple(
         stage,
         name=f"pretrained-{stage.name}".removesuffix("-smoke"),
         pretrained=True,
-        gigabytes=12 if stage.mode else 6,
+        gigabytes=12 if stage.mode else 8,
     )
     for stage in _SMALL
 )
+_LONG = (
+    Stage("fuzz", "long", command=("--parity-fuzz=nightly",)),
+    Stage("training", "long", command=("-m", "nightly")),
+)
 TIMING = Stage("attention", "timing")
-STAGES = (*_SMALL, *_PRETRAINED, Stage("fuzz", "fuzz"), TIMING)
+STAGES = (*_SMALL, *_PRETRAINED, *_LONG, TIMING)
 
 
 @dataclass(frozen=True)
@@ -84,18 +89,17 @@ class Plan:
         is_narrow = bool(self.ports or self.suites or self.keyword)
         suites = self.suite_names()
         is_timed = not (is_narrow or ports_are_configured) or "attention" in suites
-        by_default = {
-            "suites": True,
-            "fuzz": not suites or "fuzz" in suites,
-            "timing": is_timed or bool(self.attention_terms or self.attention_kernels),
-            "extra": not is_narrow,
-        }
-        return [
-            stage
-            for stage in stages
-            if (stage.name in named if named else by_default[stage.kind])
-            and stage.name not in skipped
-        ]
+
+        def is_usual(stage: Stage) -> bool:
+            return {
+                "suites": True,
+                "long": not suites or stage.name in suites,
+                "timing": is_timed or bool(self.attention_terms or self.attention_kernels),
+                "extra": not is_narrow,
+            }[stage.kind]
+
+        wanted = [stage for stage in stages if (stage.name in named if named else is_usual(stage))]
+        return [stage for stage in wanted if stage.name not in skipped]
 
     def suite_names(self) -> list[str]:
         files = (Path(__file__).parents[1] / "suites").glob("test_*.py")
