@@ -103,9 +103,12 @@ def drift_limits(
         return [], None
     if not exact.worst or not is_inexact(exact.worst):
         return [], None
-    worst: dict[str, float] = defaultdict(float)
-    for site, found in over.items():
-        worst[site.frame.node.path] = max(worst[site.frame.node.path], found.error)
+    # A rule holds for all calls and results of a cell, also for those that were within theirs.
+    worst = dict.fromkeys((site.frame.node.path for site in over), 0.0)
+    for site, found in free.measurements.items():
+        for cell in (site.frame.node, site.item.cell):
+            if cell and cell.path in worst:
+                worst[cell.path] = max(worst[cell.path], found.error)
     reason = f"{_words(exact.worst, bench.port.device)}."
     return [
         Limit(path=escape(path), accumulated=passing_limit(_MARGIN * error), reason=reason)
