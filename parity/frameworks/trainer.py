@@ -19,28 +19,13 @@ from parity.training.declaration import Recipe
 DEFAULT_RATE = 1e-4
 
 Mode = Literal["training", "statistics", "evaluation"]
-"""Which parts are in training mode: all but the random ones, those with running statistics, none."""
+"""Which parts are in training mode: all but random ones, those with statistics, or none."""
 Undo = Callable[[], object]
 
 _RANDOM = re.compile(r"drop|rand|bernoulli|noise|jitter|stochastic|gumbel|augment", re.I)
-_NOT_SETTINGS = frozenset(
-    [
-        "params",
-        "lr",
-        "lr_float",
-        "initial_lr",
-        "max_lr",
-        "min_lr",
-        "max_momentum",
-        "base_momentum",
-        "foreach",
-        "fused",
-        "capturable",
-        "differentiable",
-        "decoupled_weight_decay",
-        "param_names",
-        "grad_centralization",
-    ]
+_NOT_SETTINGS = re.compile(
+    r"params|param_names|lr|lr_float|\w+_lr|\w+_momentum|foreach|fused|capturable|differentiable"
+    r"|decoupled_weight_decay|grad_centralization"
 )
 
 
@@ -83,7 +68,7 @@ class Updater(ABC):
 
     @staticmethod
     def settings_in(group: Mapping[str, Any]) -> dict[str, float]:
-        settings = {k: v for k, v in group.items() if k not in _NOT_SETTINGS}
+        settings = {k: v for k, v in group.items() if not _NOT_SETTINGS.fullmatch(k)}
         settings.update(zip(("beta1", "beta2"), settings.pop("betas", ()), strict=False))
         return {
             name: float(value)
@@ -195,7 +180,7 @@ class Trainer(ABC):
         return is_leaf and any(e.floating and not e.trainable for e in entries if node in e.owners)
 
     def _kept(self, members: Iterable[Any], seen: set[int]) -> Iterator[Undo]:
-        """What undoes any change to optimizers, schedulers and the containers and tensors in them."""
+        """What undoes any change to optimizers and schedulers, and to what they hold."""
         for member in members:
             if id(member) in seen:
                 continue

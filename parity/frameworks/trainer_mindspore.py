@@ -29,24 +29,12 @@ _RUNS = count()
 _HOMES = {"experimental.optim": optim, "mint.optim": mint.optim, "nn": nn}
 _LABELS = {"i": "int32", "u": "int32", "f": "float32"}
 _SETTINGS = {
-    **{
-        name: name
-        for name in [
-            "beta1",
-            "beta2",
-            "eps",
-            "momentum",
-            "dampening",
-            "nesterov",
-            "centered",
-            "rho",
-        ]
-    },
+    **{name: name for name in ("beta1", "beta2", "eps", "momentum", "dampening", "nesterov")},
+    **{name: name for name in ("centered", "rho", "loss_scale")},
     "epsilon": "eps",
     "use_nesterov": "nesterov",
     "use_amsgrad": "amsgrad",
     "decay": "alpha",
-    "loss_scale": "loss_scale",
 }
 """The attributes of the optimizers in ``nn``, with torch's names for them."""
 

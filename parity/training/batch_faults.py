@@ -73,7 +73,10 @@ def value_culprits(theirs: Batches, ours: Batches) -> Iterator[TrainingCulprit]:
         return
     if _is_reordered(theirs, ours):
         evidence = "The port's pipeline gives the same samples in another order."
-        fix = "Turn shuffling off on both sides: MindSpore's datasets shuffle unless given shuffle=False."
+        fix = (
+            "Turn shuffling off on both sides: MindSpore's datasets shuffle unless given "
+            "shuffle=False."
+        )
         yield TrainingCulprit("batches", "sample-order", evidence, fix, min(firsts.values()))
         return
     theirs, ours = theirs[:count], ours[:count]
@@ -190,7 +193,10 @@ def _padding(theirs: Batches, ours: Batches, field: str) -> list[Finding]:
                 and kept > 0
                 and all(_equal(a[:kept], b[:kept]) for a, b in rows)
             ):
-                evidence = f"The port's longest row has {longest[1]} tokens and the reference's {longest[0]}; they begin alike."
+                evidence = (
+                    f"The port's longest row has {longest[1]} tokens and the reference's "
+                    f"{longest[0]}; they begin alike."
+                )
                 return [("truncation", evidence, "Give both tokenizers the same max_length.")]
             continue
         findings = []
@@ -202,11 +208,15 @@ def _padding(theirs: Batches, ours: Batches, field: str) -> list[Finding]:
                 )
             )
         if due.side and found.side and due.value != found.value:
-            evidence = f"The port pads with {float(found.value or 0):g}, and the reference with {float(due.value or 0):g}."
+            evidence = (
+                f"The port pads with {float(found.value or 0):g}, and the reference with "
+                f"{float(due.value or 0):g}."
+            )
             findings.append(
                 (
                     evidence,
-                    f"Pad with {float(due.value or 0):g}, as in pad_info={{{field!r}: (None, {float(due.value or 0):g})}}.",
+                    f"Pad with {float(due.value or 0):g}, as in "
+                    f"pad_info={{{field!r}: (None, {float(due.value or 0):g})}}.",
                 )
             )
         if any(a != b for a, b in widths):
@@ -214,7 +224,8 @@ def _padding(theirs: Batches, ours: Batches, field: str) -> list[Finding]:
             findings.append(
                 (
                     f"The port pads to {ways[1]}, and the reference to {ways[0]}.",
-                    "Pad as the reference does. In padded_batch, a shape of None pads to the batch's longest.",
+                    "Pad as the reference does. In padded_batch, a shape of None pads to the "
+                    "batch's longest.",
                 )
             )
         if findings:
@@ -237,7 +248,10 @@ def _arithmetic(theirs: Batches, ours: Batches, field: str) -> list[Finding]:
         return []
     for rest in permutations(range(1, found.ndim)) if 2 < found.ndim < 6 else ():
         if all(_equal(a, b.transpose(0, *rest)) for a, b in pairs):
-            evidence = f"Its shape is {found.shape} and the reference's {due.shape}, with the same numbers."
+            evidence = (
+                f"Its shape is {found.shape} and the reference's {due.shape}, with the same "
+                "numbers."
+            )
             return [
                 (
                     "layout",
@@ -285,6 +299,7 @@ def _unknown(due: Array, found: Array, step: int) -> Finding:
     count = f"{int((due != found).sum())} of its {due.size} values differ"
     return (
         "unknown",
-        f"In batch {step}, {count}: at {list(place)} it is {found[place]}, and the reference's {due[place]}.",
+        f"In batch {step}, {count}: at {list(place)} it is {found[place]}, and the reference's "
+        f"{due[place]}.",
         "",
     )

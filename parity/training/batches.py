@@ -26,7 +26,7 @@ ALIASES = {
 
 @dataclass(frozen=True)
 class BatchAdapter:
-    """Gives a batch of either framework these fields, in this order, as int32 and float32 arrays."""
+    """Gives any batch these fields, in this order, as int32 and float32 arrays."""
 
     fields: Sequence[str] = TEXT_FIELDS
     renames: Mapping[str, str] = field(default_factory=dict)

@@ -19,7 +19,10 @@ _WORDS = {
 }
 _FIXES = {
     "none": "Leave out the clipping.",
-    "global": "Use gradients = ops.clip_by_global_norm(gradients, {:.4g}), after any loss scale is undone.",
+    "global": (
+        "Use gradients = ops.clip_by_global_norm(gradients, {:.4g}), after any loss scale is "
+        "undone."
+    ),
     "value": "Use gradients = ops.clip_by_value(gradients, -{0:.4g}, {0:.4g}).",
     "tensor": "Apply ops.clip_by_norm(gradient, {:.4g}) to each gradient.",
 }

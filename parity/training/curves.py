@@ -93,7 +93,10 @@ class Judgement:
     @property
     def summary(self) -> str:
         due = self.due
-        return f"{len(due)} steps, loss {due[0]:.4g} to {due[-1]:.4g}, largest gap {self.gaps.max():.1e}"
+        return (
+            f"{len(due)} steps, loss {due[0]:.4g} to {due[-1]:.4g}, largest gap "
+            f"{self.gaps.max():.1e}"
+        )
 
     def _rules(self) -> Iterator[Rule]:
         steps, gaps = self.steps, self.gaps
@@ -157,7 +160,7 @@ class Judgement:
         )
 
     def _growth(self, name: str, steps: Array, gaps: Array) -> Rule:
-        """A gap fails if it grows from third to third past 40% of the limit, or ends past twice it."""
+        """It fails if it grows in each third to 40% of the limit, or ends at twice the limit."""
         floor, most = 0.4 * self._loose, 2 * self._loose
         first, middle, last = (part.mean() for part in np.array_split(np.repeat(gaps, 3), 3))
         early = (steps <= self._epoch) & (gaps > self._loose)
@@ -166,7 +169,10 @@ class Judgement:
         if not (grows or last > most or early.any()):
             return Rule(name, found, limit)
         how = "keeps growing, from" if grows else "goes from"
-        complaint = f"The {name} {how} {gaps[0]:.2g} at step {steps[0]} to {gaps[-1]:.2g} at step {steps[-1]}."
+        complaint = (
+            f"The {name} {how} {gaps[0]:.2g} at step {steps[0]} to {gaps[-1]:.2g} at step "
+            f"{steps[-1]}."
+        )
         return Rule(name, found, limit, int(steps[np.argmax(gaps > floor)]), complaint)
 
     def blocks(self) -> list[Block]:

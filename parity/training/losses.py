@@ -87,7 +87,10 @@ def loss_culprit(
         for factor, spelt in ((count, f"{count} times"), (1 / count, f"1/{count} of")):
             if np.isclose(found, due * factor, 10 * _SAME, 0):
                 evidence = f"The port's loss is {spelt} the reference's. {seen}"
-                fix = "Reduce it as the reference does: reduction='mean' or 'sum', over the same axes."
+                fix = (
+                    "Reduce it as the reference does: reduction='mean' or 'sum', over the same "
+                    "axes."
+                )
                 return TrainingCulprit("loss", "loss-reduction", evidence, fix, 1)
     return None
 
@@ -107,7 +110,8 @@ def _mistakes(
             (
                 replace(theirs, padding=padding),
                 "loss-padding",
-                f"The port's loss ignores the label {padding}; the reference's ignores {theirs.padding}.",
+                f"The port's loss ignores the label {padding}; the reference's ignores "
+                f"{theirs.padding}.",
                 ignore,
             )
             for padding in paddings
@@ -123,14 +127,16 @@ def _mistakes(
                 replace(theirs, reduction=kind),
                 "loss-padding" if kind == "all" else "loss-reduction",
                 f"The port's loss {words}; the reference's {_REDUCTIONS[theirs.reduction]}.",
-                f"Use ops.cross_entropy(logits, labels, ignore_index={theirs.padding}, reduction={theirs.reduction!r}) on all positions at once.",
+                f"Use ops.cross_entropy(logits, labels, ignore_index={theirs.padding}, "
+                f"reduction={theirs.reduction!r}) on all positions at once.",
             )
             for kind, words in _REDUCTIONS.items()
         ),
         (
             replace(theirs, shifted=not theirs.shifted),
             "label-shift",
-            f"Only the {'reference' if theirs.shifted else 'port'} scores each position against the next label.",
+            f"Only the {'reference' if theirs.shifted else 'port'} scores each position against "
+            "the next label.",
             "Use logits[:, :-1] and labels[:, 1:]."
             if theirs.shifted
             else "Do not shift the labels.",

@@ -208,7 +208,10 @@ class _Check:
             from parity.frameworks.mixing_mindspore import plain_path
 
             evidence = f"It runs in float32, and not under {row[0]}. {str(failure).splitlines()[0]}"
-            fix = "Cast its tensors to one dtype with astype(x.dtype), or give it to_float(mindspore.float32)."
+            fix = (
+                "Cast its tensors to one dtype with astype(x.dtype), or give it "
+                "to_float(mindspore.float32)."
+            )
             culprit = TrainingCulprit(plain_path(failure.path or ""), "amp-level", evidence, fix)
         self.errors.flagged.extend([len(self.errors.rows)] * bool(culprit))
         self.errors.rows.append(row)
@@ -221,7 +224,10 @@ class _Check:
         )
         if wrong is None:
             cause = "precision" if np.isfinite(error) else "overflow"
-            evidence = f"Under {spelt} every layer is right, and the loss is {half.loss:.6g} where float32 gives {self._full.loss:.6g}."
+            evidence = (
+                f"Under {spelt} every layer is right, and the loss is {half.loss:.6g} where "
+                f"float32 gives {self._full.loss:.6g}."
+            )
             return TrainingCulprit(
                 "loss", cause, evidence, "Cast the outputs to float32 before the loss."
             )
@@ -236,15 +242,25 @@ class _Check:
         else:
             cause, evidence = (
                 "overflow",
-                f"Under {spelt} it is the first to give inf or NaN; in float32 its values reach {peak:.3g}.",
+                f"Under {spelt} it is the first to give inf or NaN; in float32 its values reach "
+                f"{peak:.3g}.",
             )
-        fix = f"Keep its large numbers in float32, or within ±{LARGEST_FLOAT16:g}: a mask of -1e4 blocks as well as one of -1e9."
+        fix = (
+            f"Keep its large numbers in float32, or within ±{LARGEST_FLOAT16:g}: a mask of -1e4 "
+            "blocks as well as one of -1e9."
+        )
         try:
             with self._mixed(level, path) as ours:
                 if path and self._error(self._full, self._forward(ours)) <= limit:
-                    fix = "Call to_float(mindspore.float32) on it after amp is applied. The outputs then agree."
+                    fix = (
+                        "Call to_float(mindspore.float32) on it after amp is applied. The "
+                        "outputs then agree."
+                    )
                 elif cause == "precision" or peak < LARGEST_FLOAT16:
-                    fix = "Compute it in float32, with astype or to_float(mindspore.float32), and compare again."
+                    fix = (
+                        "Compute it in float32, with astype or to_float(mindspore.float32), and "
+                        "compare again."
+                    )
         except ModelError:  # its neighbours take no float32
             pass
         return TrainingCulprit(path, cause, evidence, fix)
@@ -261,7 +277,8 @@ class _Check:
         if scaling.worst_error(self._due, better)[0] <= limit:
             cause, seen = (
                 "underflow",
-                f"{lost:.0%} of the gradients' numbers become zero, and that of {worst} is off by {error:.1e}",
+                f"{lost:.0%} of the gradients' numbers become zero, and that of {worst} is off by "
+                f"{error:.1e}",
             )
             if not scaling.are_finite(found):
                 cause, seen = "overflow", "the gradients overflow, so that no step is made"
@@ -269,15 +286,19 @@ class _Check:
                 "loss scale",
                 cause,
                 f"Under {row[0]}, at a loss scale of {scale:g}, {seen}. At {best:g} they agree.",
-                f"Use amp.DynamicLossScaler({best:g}, 2, 2000), and skip a step unless amp.all_finite(gradients).",
+                f"Use amp.DynamicLossScaler({best:g}, 2, 2000), and skip a step unless "
+                "amp.all_finite(gradients).",
             )
         cause = "precision" if scaling.are_finite(better) else "overflow"
-        evidence = f"Under {row[0]} the outputs agree, and the gradient of {worst} is off by {error:.1e}; the limit is {limit:.1e}. No loss scale helps."
+        evidence = (
+            f"Under {row[0]} the outputs agree, and the gradient of {worst} is off by "
+            f"{error:.1e}; the limit is {limit:.1e}. No loss scale helps."
+        )
         fix = "Compute this cell, or what follows it, in float32."
         return TrainingCulprit(worst.rpartition(".")[0], cause, evidence, fix)
 
     def dtype_table(self, layers: Result) -> Table:
-        """The paired layers whose results have another dtype under some level than under autocast."""
+        """The paired layers whose results have another dtype than under autocast."""
         alike: dict[tuple[str, ...], list[str]] = {}
         for layer in layers.layers:
             due = self._autocast.get(layer.reference_path) if layer.reference_paths else None

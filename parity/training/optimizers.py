@@ -181,7 +181,10 @@ class OptimizerCheck:
         elif theirs:  # whatever else is wrong, the port does not follow the reference's rule
             is_explained = False
         if apart and not is_explained:
-            evidence = f"Given the same gradients, {self._ours.name} moves {_names(apart)} otherwise than {self._theirs.name}."
+            evidence = (
+                f"Given the same gradients, {self._ours.name} moves {_names(apart)} otherwise "
+                f"than {self._theirs.name}."
+            )
             if self._theirs.has_stepped:
                 evidence += " They have stepped before, so their states may differ: try new ones."
             yield TrainingCulprit("optimizer", "unknown", evidence, self._use(), 1)
@@ -199,8 +202,14 @@ class OptimizerCheck:
         if ours.is_flag_on:
             ours.is_flag_on = False
             if (samples.run(self._pair.ours, ours).weights != samples.start).any():
-                evidence += " An exception inside grad has left MindSpore's gradient flag on; with the flag off, it updates them."
-                fix = "Start a new process, or call mindspore.common.api._pynative_executor.clear_res() after such an exception."
+                evidence += (
+                    " An exception inside grad has left MindSpore's gradient flag on; with the "
+                    "flag off, it updates them."
+                )
+                fix = (
+                    "Start a new process, or call "
+                    "mindspore.common.api._pynative_executor.clear_res() after such an exception."
+                )
             ours.is_flag_on = True
         elif ours.name.startswith("mint.") and not adds_in_place():
             evidence += " It relies on add_, which does not work in place on this device."
@@ -225,7 +234,10 @@ class OptimizerCheck:
             f"None of MindSpore's optimizers updates as this {theirs.name} does on this device."
         )
         if kind == "Adam":
-            advice += " Use experimental.optim.AdamW with weight_decay=0, and add the decay to the gradients."
+            advice += (
+                " Use experimental.optim.AdamW with weight_decay=0, and add the decay to the "
+                "gradients."
+            )
         return advice
 
     def _table(self, groups: list[list[int]], rates: list[Any], trials: list[Trial]) -> Table:

@@ -130,7 +130,10 @@ def _field_culprits(
             extra.remove(twin)
         yield TrainingCulprit(field, "missing-field", evidence, fix, 1)
     for field in extra:
-        evidence = f"Only the port's batches have {field}, and a pipeline's columns are passed on in order."
+        evidence = (
+            f"Only the port's batches have {field}, and a pipeline's columns are passed on in "
+            "order."
+        )
         yield TrainingCulprit(
             field, "extra-field", evidence, f"Use dataset.project({list(theirs)}).", 1
         )

@@ -312,7 +312,10 @@ class _Run:
                 plan.epoch,
                 min(slack, max(plan.limits.limit - judged.tight, 0)),
             )
-        itself = f"With its weights changed by {_NUDGE:g} of their size, the reference parts from itself by"
+        itself = (
+            f"With its weights changed by {_NUDGE:g} of their size, the reference parts from "
+            "itself by"
+        )
         if not judged.broken:
             pair.notes.append(
                 f"{itself} {slack / 3:.1e} in the first steps, so their limit is wider."

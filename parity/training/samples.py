@@ -73,7 +73,7 @@ def made_up(counts: Sequence[int], steps: int) -> tuple[Array, Array]:
 
 @dataclass(frozen=True)
 class Trial:
-    """What one side did with the made-up gradients. Each has a row a step and a column an element."""
+    """What one side did with the made-up gradients, in a row a step and a column an element."""
 
     received: Array
     """The gradients after clipping, and after the optimizer has undone its loss scale."""
@@ -137,7 +137,7 @@ class Samples:
 
 
 def strays(start: Array, expected: Array, found: Array) -> Array:
-    """The elements that leave their path by more than 0.1% of its length, and float32's rounding."""
+    """The elements that leave their path by over 0.1% of its length, beyond rounding."""
     with np.errstate(invalid="ignore"):
         path = np.vstack([start, expected])
         travelled = np.abs(np.diff(path, axis=0)).cumsum(0)

@@ -35,7 +35,10 @@ class Scalers:
             return cls(DYNAMIC if ours is None else {"scale": float(ours)}, due)
         settings, culprits = mixing_mindspore.scaler_settings(ours), []
         if not np.isclose(factor := mixing_mindspore.round_trip(ours), 1):
-            evidence = f"After the scaler's scale() and unscale(), gradients are {factor:.4g} times as large."
+            evidence = (
+                f"After the scaler's scale() and unscale(), gradients are {factor:.4g} times as "
+                "large."
+            )
             culprits.append(
                 TrainingCulprit("loss scale", "loss-scale", evidence, "Divide by the same scale.")
             )

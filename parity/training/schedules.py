@@ -74,7 +74,10 @@ def schedule_culprit(due: Array, found: Array, where: str = "") -> TrainingCulpr
     if not len(apart := _apart(due, found)):
         return None
     first = int(apart[0])
-    seen = f"At step {first + 1} the port's rate{where} is {found[first]:.6g}; the reference's is {due[first]:.6g}."
+    seen = (
+        f"At step {first + 1} the port's rate{where} is {found[first]:.6g}; the reference's is "
+        f"{due[first]:.6g}."
+    )
 
     def culprit(cause: str, evidence: str, fix: str) -> TrainingCulprit:
         return TrainingCulprit("schedule", cause, f"{evidence} {seen}".strip(), fix, first + 1)
@@ -84,7 +87,8 @@ def schedule_culprit(due: Array, found: Array, where: str = "") -> TrainingCulpr
         return culprit(
             "learning-rate",
             f"The rate is {factor:.4g} times the reference's throughout.",
-            "Give it the reference's rate: learning_rate= in nn, lr= elsewhere, and 'lr' in a group.",
+            "Give it the reference's rate: learning_rate= in nn, lr= elsewhere, and 'lr' in a "
+            "group.",
         )
     if np.ptp(found) == 0:
         return culprit(

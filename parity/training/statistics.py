@@ -86,7 +86,8 @@ def _culprit(
             "batchnorm-momentum",
             f"A batch makes up {factor * momentum:.3g} of its running statistics, and "
             f"{momentum:.3g} of the reference's.",
-            f"Use momentum={1 - momentum:.6g}. In nn it is the share that is kept: 1 minus torch's.",
+            f"Use momentum={1 - momentum:.6g}. In nn it is the share that is kept: 1 minus "
+            "torch's.",
             1,
         )
     wrong = [i for i in range(len(dues)) if not _near(dues[i], founds[i], size)]
@@ -98,5 +99,8 @@ def _culprit(
             fix = "Multiply the batch's variance by n / (n - 1) before it is averaged in."
             return TrainingCulprit(path, "running-variance", evidence, fix, 1)
     error = np.linalg.norm(found - due) / np.linalg.norm(due)
-    evidence = f"One batch moves its running statistics otherwise than the reference's, by {error:.1e} of the move."
+    evidence = (
+        f"One batch moves its running statistics otherwise than the reference's, by {error:.1e} "
+        "of the move."
+    )
     return TrainingCulprit(path, "unknown", evidence, step=1)

@@ -143,7 +143,8 @@ def _decay(theirs: Rule, ours: Rule, samples: Samples, name: str) -> Iterator[tu
         where = "" if other.sum() >= (due > 0).sum() or not is_partial else f" on {names(other)}"
         yield (
             "weight-decay",
-            f"{name} has a weight decay of {found[place]:.6g}{where}; the reference has {due[place]:.6g}.",
+            f"{name} has a weight decay of {found[place]:.6g}{where}; the reference has "
+            f"{due[place]:.6g}.",
             f"Give it weight_decay={due[place]:.6g}.",
         )
     spared, reached = (due > 0) & (found == 0), (due == 0) & (found > 0)
@@ -157,7 +158,8 @@ def _decay(theirs: Rule, ours: Rule, samples: Samples, name: str) -> Iterator[tu
         yield (
             "decay-reach",
             " ".join(evidence),
-            "Give the optimizer groups, each with its own weight_decay. Without groups, those in nn "
+            "Give the optimizer groups, each with its own weight_decay. Without groups, those in "
+            "nn "
             "spare every parameter with gamma or beta in its name, and no other. A norm's weight "
             "and bias are called gamma and beta here.",
         )

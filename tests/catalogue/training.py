@@ -1,6 +1,7 @@
 """Seeded faults of training. They are model-written and model-labelled."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
@@ -109,10 +110,8 @@ def spared_biases(model):
 def after_an_exception():
     models = tagger()
     parity.load_weights(*models, IDS)
-    try:
+    with suppress(ZeroDivisionError):
         ms.grad(lambda x: 1 / 0)(ops.ones(1))
-    except ZeroDivisionError:
-        pass
     optimizers = their(torch.optim.AdamW), our(nn.AdamWeightDecay)
     try:
         return parity.compare_optimizers(*models, IDS, optimizers)
