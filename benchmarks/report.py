@@ -5,18 +5,17 @@ import sys
 import tempfile
 from pathlib import Path
 
-from common import Pair, seconds
-from mindspore import nn
+from common import seconds
 
-sys.path.insert(0, str(Path(__file__).parents[1]))
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from tests.browsing import chromium
+from tests.reported import deep
 
-BLOCKS = 770
 PAINTED = """() => new Promise((done) =>
   requestAnimationFrame(() => setTimeout(() => done(performance.now()))))"""
 SEARCHED = """() => {
   const search = document.getElementById("search"), started = performance.now();
-  search.value = "feed_forward";
+  search.value = "mixer";
   search.dispatchEvent(new Event("input"));
   document.body.getBoundingClientRect();
   return performance.now() - started;
@@ -34,10 +33,7 @@ def opened(browser, path):
 
 
 def main():
-    pair = Pair.of("bert", 3, 19, depth=BLOCKS)
-    for block in list(pair.port.blocks)[BLOCKS // 2 :: 40]:
-        block.feed_forward.act = nn.GELU(approximate=True)
-    result = pair.compare()
+    result = deep(10_000)
     with tempfile.TemporaryDirectory() as folder, chromium() as browser:
         path = Path(folder, "index.html")
         written = seconds(lambda: result.save_html(path))

@@ -15,6 +15,7 @@ from torch import nn as tnn
 from transformers import BatchEncoding
 
 import parity
+from parity.report.storage import load_run
 from tests.zoo import convolutional, decoder, encoder, rotary
 from tests.zoo.quick import X, cell, mlp, module
 
@@ -202,6 +203,18 @@ def test_results_of_format_version_3_still_open():
     (finding,) = result.findings
     assert (finding.cause, [place.path for place in finding.places]) == ("activation", ["1", "4"])
     assert "approximate=False" in finding.fix
+
+
+def test_results_of_format_version_4_still_open():
+    run = load_run(Path(__file__).parent / "data" / "results-v4.json")
+    results = {result.name: result for result in run.results}
+    (culprit,) = results["bad"].culprits
+    assert "nn.GELU" in dict(culprit.code)[culprit.line]
+    assert culprit.measurement.detail.worst[0].at == culprit.measurement.max_abs_at
+    assert [each.status for each in results["good-gradients"].gradients] == ["agrees"] * 2
+    assert (run.checks[0].status, run.checks[0].command) == ("failed", "parity check mine.py:BAD")
+    kinds = {block.kind for section in run.sections for block in section.blocks}
+    assert kinds == {"passage", "table", "chart"}
 
 
 @pytest.mark.parametrize(

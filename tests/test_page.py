@@ -214,7 +214,7 @@ def test_layers_without_numbers_and_results_without_layers(show):
     shapeless = [replace(layer, own=None, accumulated=None) for layer in faulty().layers]
     cached = replace(faulty(), name="later", layers=[], unpaired=[])
     page = show(Run([replace(faulty(), layers=shapeless, culprits=[culprit]), cached]))
-    assert "another shape" in page.text_content("#layer")
+    assert "no own error" in page.text_content("#layer")
     page.select_option("#model", index=1)
     assert chosen(page) == MIXER and page.is_visible("#layer canvas") and page.is_hidden("#depth")
 

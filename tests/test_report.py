@@ -103,6 +103,14 @@ def test_a_fault_in_several_dtypes_has_one_card_and_the_overview_a_row_for_each(
             "FAILED",
             ["y"],
         ),
+        (
+            Run(
+                sections=[Section("optimizer", "a", False, "Bad", [], ", ".join(CPU))],
+                checks=[Check("a", "training", *CPU, "failed", "FAILED: Bad\nFix: this")],
+            ),
+            "FAILED",
+            ["Fix: this"],
+        ),
     ],
 )
 def test_every_way_to_fail_is_told_once(run, word, told):

@@ -21,7 +21,8 @@ def attention_section(report: Report) -> Section:
     kernels, cases = ({getattr(row, name) for row in ran} for name in ("kernel", "case"))
     headline = f"{count(len(kernels), 'kernel')} on {count(len(cases), 'case')}"
     headline += f"; wrong: {few(wrong)}" if wrong else " agree with float64"
-    blocks: list[Block] = []
+    faults = reasons([row for row in ran if row.status == WRONG])
+    blocks: list[Block] = [Passage("\n".join(faults))] * bool(faults)
     for (on, dtype), rows in report.runs.items():
         blocks += map(Passage, report.heading(on, dtype))
         table = [list(cells) for cells in tallies(rows)]
@@ -31,7 +32,7 @@ def attention_section(report: Report) -> Section:
         timed = [row for row in rows if row.median]
         blocks += list(_charts(timed))[:_MOST_CHARTS]
         blocks += [Table(f"Accuracy in {dtype}", columns, table, flagged)] * bool(table)
-        if remarks := reasons(rows):
+        if remarks := reasons([row for row in rows if row.status != WRONG]):
             blocks.append(Passage("\n".join(remarks)))
         if timed:
             times = [[row.case.name, row.kernel, *report.figures(row)] for row in timed]

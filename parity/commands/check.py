@@ -119,7 +119,8 @@ def run(arguments: argparse.Namespace) -> int:
         except ParityError as error:
             note_error(name, case.name, suite, command, error)
         ran_on = found.checks[-1].ran_on
-        found.sections.extend(replace(each, ran_on=ran_on) for each in config_sections(case))
+        sections = [] if settings.recordings else config_sections(case)  # they need the reference
+        found.sections.extend(replace(each, ran_on=ran_on) for each in sections)
     print("", *summary_table(found.results, [case.name for case in found.not_run]), sep="\n")
     print(publish(arguments.reports, found))
     return COULD_NOT_RUN if found.not_run else AGREES if found.passed else DIVERGES

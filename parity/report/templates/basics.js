@@ -35,7 +35,7 @@ function figure(value, digits = 4) {
 }
 
 function whenResized(node, redraw) {
-  let width = 0;
+  let width = node.clientWidth;
   new ResizeObserver(() => {
     if (node.clientWidth && node.clientWidth !== width) requestAnimationFrame(redraw);
     width = node.clientWidth;

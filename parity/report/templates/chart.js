@@ -37,6 +37,9 @@ class Chart {
       const style = each.isLimit ? { dash: DASHES[turn % 3] } : { shape: SHAPES[turn % 5] };
       return { ...each, ...style, colour, y: each.y.map(Number), isShown: true };
     });
+    // Two curves often coincide, so the one beneath is wider.
+    const curves = this.series.filter((each) => !each.isLimit && !each.isDotted);
+    if (curves.length === 2) Object.assign(curves[1], { width: 4, size: 4.2 });
     const xs = new Set(this.series.flatMap((each) => each.x));
     this.xs = [...xs].filter((x) => x > 0 || !spec.logX).sort((a, b) => a - b);
     this.svg.setAttribute("aria-label", `${spec.title}. The arrow keys read out its points.`);
@@ -180,7 +183,7 @@ const label = (x, y, anchor, text, more = {}) =>
 function strokes(series, line, dots) {
   const stroke = { fill: "none", style: `stroke:${series.colour}`, "stroke-dasharray": series.dash };
   return [
-    !series.isDotted && draw("path", { d: line, "stroke-width": series.isLimit ? 1.2 : 1.7, ...stroke }),
+    !series.isDotted && draw("path", { d: line, "stroke-width": series.width ?? (series.isLimit ? 1.2 : 1.7), ...stroke }),
     dots && draw("path", { d: dots, style: `fill:${series.colour}` }),
   ];
 }

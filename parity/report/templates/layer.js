@@ -40,7 +40,7 @@ function remarkOn(model, node, kind) {
   const isLeftOut = node.own?.isMeasured || node.accumulated?.isMeasured;
   return [
     node.status === "affected" && "Its own code is right. It inherits its error from an earlier layer.",
-    node.status === "culprit" && node.own && !node.own.isMeasured && "Its tensor has another shape than the reference's.",
+    node.status === "culprit" && node.own && !node.own.isMeasured && "It has no own error, as where the shapes differ.",
     !kind && !isLeftOut && "None of its numbers could be compared.",
     !kind && isLeftOut &&
       `To stay small, this page has close-ups of ${counted(model.closeUps, "layer")} of this model: the culprits, ` +
@@ -67,7 +67,7 @@ function measurement(found, judged, kind) {
       fact("largest value", figure(found.scale, 3)),
       fact("shape", listed(shape)),
       fact("worst row", listed(found.rowAt)),
-      fact("its error", scientific(found.rowError)),
+      fact("row error", scientific(found.rowError)),
       fact("cosine", String(found.cosine)),
       found.nonFinite && fact("NaN or ∞", String(found.nonFinite), true),
     ),

@@ -11,7 +11,7 @@ from parity.report.sections import Chart, Series, Table
 from parity.report.views.numbers import number
 
 _MOST_ROWS, _MOST_POINTS, _MOST_MARKS = 300, 800, 40
-_FIGURE = re.compile(r"[-+]?([\d.,]+(e[-+]?\d+)?|inf|nan)?\s?[a-z%]{0,2}", re.IGNORECASE)
+_FIGURE = re.compile(r"[-+]?([\d.,]+(e[-+]?\d+)?|inf|nan)?\s?[a-z%]{0,3}", re.IGNORECASE)
 
 
 @dataclass(frozen=True)

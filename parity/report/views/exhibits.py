@@ -9,7 +9,7 @@ from parity.report import words
 from parity.report.run import platform_of
 from parity.report.sections import Block, Chart, Passage, Section, Series, Table
 from parity.report.text import headline
-from parity.result import Generation, ParameterGradient, Result, Search
+from parity.result import Bound, Generation, ParameterGradient, Result, Search
 
 
 def section_of(result: Result) -> Section:
@@ -19,7 +19,7 @@ def section_of(result: Result) -> Section:
     if result.gradients:
         blocks += _gradients(result.gradients)
     outputs = [
-        [o.name, str(list(m.shape)), *map(words.figure, (m.error, m.max_abs)), words.limit(o.limit)]
+        [o.name, str(list(m.shape)), *map(words.figure, (m.error, m.max_abs)), _limit(o.limit)]
         for o in result.outputs
         for m in [o.measurement]
     ]
@@ -103,7 +103,7 @@ def _gradients(found: Sequence[ParameterGradient]) -> Iterator[Block]:
         [
             *(str(number), each.name, ", ".join(each.reference_names), each.status),
             *map(words.figure, (m.error, m.max_abs) if m else (None, None)),
-            *(words.limit(each.limit), f"{m.cosine:.6f}" if m else "-"),
+            *(_limit(each.limit), f"{m.cosine:.6f}" if m else "-"),
         ]
         for number, each in enumerate(found)
         for m in [each.measurement]
@@ -118,6 +118,10 @@ def _gradients(found: Sequence[ParameterGradient]) -> Iterator[Block]:
 
 def _series(name: str, points: Mapping[int, float], is_limit: bool = False) -> Series:
     return Series(name, [*sorted(points)], [points[x] for x in sorted(points)], is_limit)
+
+
+def _limit(bound: Bound) -> str:
+    return words.limit(bound) + " abs" * bound.absolute
 
 
 def _options(options: Mapping[str, object]) -> str:

@@ -12,7 +12,7 @@ from parity.report.views.outline import Entry, Outline
 from parity.result import DIFFERENT_BEHAVIOUR, Culprit, Finding, Result
 from parity.wording import numbered
 
-_MOST_PROBLEMS, _MOST_NAMED = 6, 5
+_MOST_PROBLEMS, _MOST_NAMED, _MOST_LINES = 6, 5, 12
 _NO_FIX = (
     "No known mistake gives these numbers, so there is no sure fix. Start at this line, and look "
     "at the pattern of the layer's error."
@@ -73,7 +73,7 @@ def cards_of(outline: Outline) -> list[Card]:
             first = finding.places[0]
             key = entry.check.subject, first.path, first.cause, first.file, first.line
             _note(culprits, key, _culprit_card(finding, entry))
-        if card := _other_card(entry, bool(findings)):
+        if _teller(entry, wrong) is entry and (card := _other_card(entry, bool(findings))):
             _note(others, (entry.check.subject or entry, card.cause, card.lead, card.log), card)
     return [*culprits.values(), *others.values()]
 
@@ -176,12 +176,25 @@ def _other_card(entry: Entry, has_culprits: bool) -> Card | None:
 
 
 def _excerpt(entry: Entry) -> str:
-    """The first flagged rows of its failed sections, or else their first words."""
-    blocks = [block for each in entry.sections if not each.passed for block in each.blocks]
-    tables = (block for block in blocks if isinstance(block, Table))
-    rows = [t.rows[n] for t in tables for n in t.flagged if n < len(t.rows)]
-    lines = ["  ".join(row) for row in rows] or [b.text for b in blocks if isinstance(b, Passage)]
-    return "\n".join(lines[:_MOST_PROBLEMS] + ["..."] * (len(lines) > _MOST_PROBLEMS))
+    """How its failed sections begin: with words, or with flagged rows."""
+    lines = []
+    for block in (block for each in entry.sections if not each.passed for block in each.blocks):
+        if isinstance(block, Table):
+            lines += ["  ".join(block.rows[n]) for n in block.flagged if n < len(block.rows)]
+        elif isinstance(block, Passage):
+            lines += block.text.splitlines()
+        if lines:
+            break
+    return "\n".join(lines[:_MOST_LINES] + ["..."] * (len(lines) > _MOST_LINES))
+
+
+def _teller(entry: Entry, wrong: list[Entry]) -> Entry:
+    """The test whose failure quotes this section of another name, or else the entry itself."""
+    check, headline = entry.check, entry.headline
+    if check.message or entry.result is not None or not headline:
+        return entry
+    alike = (e for e in wrong if (e.check.subject, e.check.ran_on) == (check.subject, check.ran_on))
+    return next((other for other in alike if headline in other.check.message), entry)
 
 
 def _problems(result: Result) -> tuple[list[str], list[str]]:

@@ -32,11 +32,11 @@ class Model:
         self._rows = {branch: row for row, branch in enumerate(self.branches)}
         self._limits: dict[Bound, int] = {}
         self._texts: dict[str, int] = {}
-        self._culprits: dict[int, int] = {}
+        self._culprits: dict[str, int] = {}
         for row, branch in enumerate(self.branches):
             culprit, own = branch.culprit, branch.layer.own if branch.layer else None
-            if culprit and (id(culprit) not in self._culprits or _shows(culprit, own)):
-                self._culprits[id(culprit)] = row
+            if culprit and (culprit.path not in self._culprits or _shows(culprit, own)):
+                self._culprits[culprit.path] = row
         rows = list(map(self._row, self.branches))
         self.data: dict[str, Any] = {
             "number": entry.number,
@@ -47,7 +47,7 @@ class Model:
         }
 
     def row_of(self, culprit: Culprit) -> int | None:
-        return self._culprits.get(id(culprit))
+        return self._culprits.get(culprit.path)
 
     def by_interest(self) -> list[int]:
         """The rows with measurements: one place of each fault, then as layers are ranked."""

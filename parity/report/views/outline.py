@@ -30,7 +30,10 @@ class Entry:
 
     @property
     def title(self) -> str:
-        return " · ".join(filter(None, (self.check.subject, self.check.suite)))
+        subject, suite = self.check.subject, self.check.suite
+        name = "" if self.result is None else self.result.name
+        is_plain = name in ("", subject, f"{subject}-{suite}")
+        return " · ".join(filter(None, (subject if is_plain else name, suite)))
 
     @property
     def headline(self) -> str:
