@@ -12,6 +12,7 @@ from ..blocks import (
     activation_named,
     attention_bias,
     cross_entropy,
+    look_up,
     output_head,
 )
 
@@ -20,6 +21,7 @@ class Embeddings(nn.Cell):
     def __init__(self, config: Any) -> None:
         super().__init__()
         width = config.hidden_size
+        self.padding = config.pad_token_id
         self.word_embeddings = nn.Embedding(config.vocab_size, width)
         self.position_embeddings = nn.Embedding(config.max_position_embeddings, width)
         self.token_type_embeddings = nn.Embedding(config.type_vocab_size, width)
@@ -27,7 +29,8 @@ class Embeddings(nn.Cell):
         self.dropout = nn.Dropout(p=config.hidden_dropout_prob)
 
     def construct(self, input_ids: Tensor, token_type_ids: Tensor) -> Tensor:
-        x = self.word_embeddings(input_ids) + self.token_type_embeddings(token_type_ids)
+        x = look_up(self.word_embeddings, input_ids, self.padding)
+        x = x + self.token_type_embeddings(token_type_ids)
         x = x + self.position_embeddings(ops.arange(input_ids.shape[1])[None])
         return self.dropout(self.norm(x))
 

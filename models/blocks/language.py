@@ -1,4 +1,4 @@
-"""What language models share: the head, the next-token loss and the cache."""
+"""What language models share: the lookup, the head, the next-token loss and the cache."""
 
 from typing import Any
 
@@ -17,6 +17,14 @@ def cached_length(cache: Cache | None) -> int:
 
 def positions_after(past: int, input_ids: Tensor) -> Tensor:
     return ops.arange(past, past + input_ids.shape[1])[None]
+
+
+def look_up(embeddings: nn.Embedding, ids: Tensor, padding: int | None) -> Tensor:
+    """The padding row gets no gradient, as in torch. MindSpore's ``padding_idx`` lets it learn."""
+    x = embeddings(ids)
+    if padding is None:
+        return x
+    return ops.where((ids == padding % embeddings.vocab_size)[..., None], ops.stop_gradient(x), x)
 
 
 def output_head(embeddings: nn.Embedding, tied: bool, bias: bool = False) -> nn.Dense:

@@ -15,6 +15,7 @@ from ..blocks import (
     SelfAttention,
     attention_bias,
     cached_length,
+    look_up,
     positions_after,
 )
 
@@ -51,6 +52,7 @@ class Decoder(nn.Cell):
             feed_forward = FeedForward(width, inner, act, gated=True, bias=feed_forward_bias)
             return Block(attention, feed_forward, norm, dropout=0.0, norm_first=True)
 
+        self.padding = config.pad_token_id
         self.word_embeddings = nn.Embedding(config.vocab_size, width)
         self.rotary = Rotary(config, head_width)
         self.blocks = nn.CellList([block() for _ in range(config.num_hidden_layers)])
@@ -71,7 +73,7 @@ class Decoder(nn.Cell):
             attention_mask = ops.ones((input_ids.shape[0], seen + input_ids.shape[1]))
         if position_ids is None:
             position_ids = positions_after(seen, input_ids)
-        x = self.word_embeddings(input_ids)
+        x = look_up(self.word_embeddings, input_ids, self.padding)
         rotation = self.rotary(position_ids)
         biases = [attention_bias(attention_mask, True, seen, window) for window in self.windows]
         cache: Cache = ()

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import cached_property, partial
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 from unittest.mock import patch
 
 import mindspore as ms
@@ -15,17 +16,20 @@ from mindspore.common._grad_function import _Function
 from parity import trees
 from parity.frameworks.adapter import Arguments, Observer, invoke
 from parity.frameworks.mindspore_side import MindSporeAdapter
+from parity.judging.source import Place
 from parity.records import Array, Node, Weight
 
-T = TypeVar("T")
-
-Device = Literal["stop", "bprop", "function", "hook"]
+Device = Literal["stop", "copy", "bprop", "function", "hook"]
 """The ways in which code can change a gradient and leave the forward pass alone."""
 
 _EXECUTOR = ms.common.api._pynative_executor
 _MOVES = (
     *("Add", "BroadcastTo", "Cast", "Concat", "Contiguous", "ExpandDims", "Reshape", "Select"),
     *("Slice", "Split", "Squeeze", "StridedSlice", "Transpose", "View"),
+)
+_ARITHMETIC = (
+    *("BatchMatMul", "BiasAdd", "Div", "MatMul", "Mean", "Mul", "Neg", "RealDiv", "ReduceMean"),
+    *("ReduceSum", "Sub", "Sum"),
 )
 
 
@@ -109,6 +113,24 @@ class GradientAdapter(MindSporeAdapter):
         """The node of the backward graph that takes this tensor's gradient, if any."""
         return tensor._grad_node if tensor._requires_grad else None
 
+    def edge_of(self, tensor: Any) -> tuple[int, int]:
+        return tensor._grad_node._unique_id(), tensor._output_index
+
+    def operators_before(self, loss: Any) -> list[tuple[Any, tuple[str, int, int]]]:
+        """In the order in which they ran, each with its name and the edge of its first operand."""
+        found, waiting = {}, [self.operator_of(loss)]
+        while waiting:
+            operator = waiting.pop()
+            if operator and not operator.is_leaf() and operator._unique_id() not in found:
+                found[operator._unique_id()] = operator
+                waiting += [earlier for earlier, _ in operator.next_functions]
+        return [
+            (operator, (operator.name(), source._unique_id(), position))
+            for operator in sorted(found.values(), key=lambda each: each._sequence_nr())
+            for source, position in operator.next_functions[:1]
+            if source
+        ]
+
     def has_backward_hooks(self, node: Node) -> bool:
         cell = self.parts[node]
         return bool(cell._backward_hook or cell._backward_pre_hook)
@@ -156,35 +178,42 @@ class GradientAdapter(MindSporeAdapter):
         return observer.leave(node, result)
 
 
-def nearest_upstream(
-    operators: Mapping[T, Any], known: Mapping[Any, Any]
-) -> dict[T, dict[Any, bool]]:
-    """For each, the things in ``known`` that its gradient reaches first.
+class Walk:
+    """Follows the backward graph from an operator to the nearest things that are ``known``.
 
-    With each comes whether anything on the way computes, as opposed to moving and adding numbers.
+    With each comes the most doubtful kind of operator on the way: 0 for moves and additions, 1 for
+    arithmetic, and 2 for any other.
     """
-    names = {operator._unique_id(): name for name, operator in known.items() if operator}
-    reached: dict[int, dict[Any, bool]] = {}
 
-    def beyond(operator: Any) -> dict[Any, bool]:
-        found: dict[Any, bool] = {}
+    def __init__(self, known: Mapping[Any, Any]) -> None:
+        self._names = {op._unique_id(): name for name, op in known.items() if op}
+        self._reached: dict[int, dict[Any, int]] = {}
+        self.functions: list[tuple[Place | None, dict[Any, int]]] = []
+        """The custom functions that it has passed: their ``backward``, and what they reach."""
+
+    def beyond(self, operator: Any) -> dict[Any, int]:
+        found: dict[Any, int] = {}
         for earlier, _ in operator.next_functions:
-            for name, computes in at(earlier).items():
-                found[name] = computes or found.get(name, False)
+            for name, doubt in self.at(earlier).items():
+                found[name] = max(doubt, found.get(name, 0))
         return found
 
-    def at(operator: Any) -> dict[Any, bool]:
+    def at(self, operator: Any) -> dict[Any, int]:
         if operator is None:
             return {}
         number = operator._unique_id()
-        if number in names:
-            return {names[number]: False}
-        if number not in reached:
-            moves = operator.name().startswith(_MOVES)
-            reached[number] = beyond(operator) if moves else dict.fromkeys(beyond(operator), True)
-        return reached[number]
-
-    return {name: (beyond if name in known else at)(op) for name, op in operators.items() if op}
+        if number in self._names:
+            return {self._names[number]: 0}
+        if number not in self._reached:
+            kind, found = operator.name(), self.beyond(operator)
+            least = 0 if kind.startswith(_MOVES) else 1 if kind.startswith(_ARITHMETIC) else 2
+            self._reached[number] = {name: max(doubt, least) for name, doubt in found.items()}
+            if isinstance(operator, _Function.__base__):
+                kinds = (each for each in _Function.__subclasses__() if each.__name__ == kind)
+                codes = (each.backward.__code__ for each in kinds)
+                place = next(((code.co_filename, code.co_firstlineno) for code in codes), None)
+                self.functions.append((place, found))
+        return self._reached[number]
 
 
 @contextmanager
@@ -211,12 +240,28 @@ def overruling(is_lifted: Callable[[Device, list[Any]], bool]) -> Iterator[None]
         (ops.InsertGradientOf, "hook"),
         (ops.HookBackward, "hook"),
     )
+
+    def users(device: Device, usual: Any, lifted: Any) -> Any:
+        """MindSpore and parity make these calls too."""
+        asked = asking(device, usual, lifted)
+
+        def call(tensor: Any) -> Any:
+            package = sys._getframe(1).f_globals.get("__name__", "").partition(".")[0]
+            return (usual if package in ("mindspore", "parity") else asked)(tensor)
+
+        return call
+
+    data = property(users("stop", ms.Tensor.data.__get__, lambda t: t), ms.Tensor.data.__set__)
     hook = asking("hook", ms.Tensor.register_hook, lambda *_: _Context())
     apply = asking("function", vars(_Function)["apply"].__func__, plainly)
     with ExitStack() as undo:
         for kind, device in operators:
             call = asking(device, kind.__call__, identity)
             undo.enter_context(patch.object(kind, "__call__", call))
+        for name in ("asnumpy", "numpy"):
+            usual = getattr(ms.Tensor, name)
+            undo.enter_context(patch.object(ms.Tensor, name, users("copy", usual, usual)))
+        undo.enter_context(patch.object(ms.Tensor, "data", data))
         undo.enter_context(patch.object(ms.Tensor, "register_hook", hook))
         undo.enter_context(patch.object(_Function, "apply", classmethod(apply)))
         yield

@@ -130,7 +130,7 @@ class _Tracer:
         while user.parent and not frames[user]:
             user = user.parent
         lit = next(f for f in frames[user][0].lineage() if f not in self._found.dark)
-        bprop = next((s for s in region.suspects if s.device == "bprop"), None)
+        bprop = next((s for s in region.suspects if s.device in ("bprop", "copy")), None)
         earlier = (f for f in self._faults if f.frame and f.frame in lit.lineage())
         if bprop:
             self._add(bprop.frame, weight, causes.uncured(bprop))
@@ -149,15 +149,15 @@ class _Tracer:
         if reading.measurement.non_finite:
             first = next((site for site in found.non_finite if site in region.gates), None)
             frame = (first and scope_of(first)) or self._likeliest(region)
-            bprop = next(
-                (s for s in region.suspects if s.frame is frame and s.device != "stop"), None
-            )
+            bprop = next((s for s in region.suspects if s.frame is frame and s.is_custom), None)
             return frame, causes.uncured(bprop) if bprop else causes.NON_FINITE
-        for site in sorted(region.gates, key=lambda site: site.index):
+        gates = [*region.gates, target] if isinstance(target, Site) else region.gates
+        for site in sorted(gates, key=lambda site: site.index):
             if self._expectations[site].is_cut and site in found.reached:
-                return site.supplier, causes.unstopped(self._detach_behind(reading))
+                frame = scope_of(site) if site is target else site.supplier
+                return frame or site.frame, causes.unstopped(self._detach_behind(reading))
         dark = (f.parent for f in found.dark if f.start > start and f.parent not in found.dark)
-        customs = [s.frame for s in found.upstream if isinstance(s, Suspect) and s.device != "stop"]
+        customs = [s.frame for s in found.upstream if isinstance(s, Suspect) and s.is_custom]
         for frame in sorted(filter(None, dark), key=lambda frame: frame.start):
             if frame in region.frames and frame not in customs and self._hides_gradient(frame):
                 return frame, causes.DARK
@@ -165,8 +165,11 @@ class _Tracer:
             is_due = site.view and self._expectations.takes_gradient(site.view.value)
             is_near = site.index > start and site.supplier in region.frames
             if is_near and is_due and not self._expectations[site].is_cut and self._is_first(site):
-                return site.supplier, causes.SEVERED
-        for suspect in region.suspects:
+                copy = (
+                    s for s in region.suspects if s.device == "copy" and s.frame is site.supplier
+                )
+                return site.supplier, next(map(causes.uncured, copy), causes.SEVERED)
+        for suspect in sorted(region.suspects, key=lambda suspect: suspect.device == "copy"):
             if suspect.device != "stop":
                 return suspect.frame, causes.uncured(suspect)
         dead = [g for g in region.gates if g.side == "input" and g not in found.reached]
@@ -185,12 +188,14 @@ class _Tracer:
         return not any(s in self._found.inert for s in same)
 
     def _likeliest(self, region: Region) -> Frame:
-        """Code that computes, and that the user wrote. If that leaves several, their caller."""
-        frames = [frame for frame, computes in region.frames.items() if computes]
-        frames = [f for f in frames if not f.node.builtin] or frames or list(region.frames)
-        if isinstance(region.target, Weight) and all(frame.node.builtin for frame in frames):
-            return frames[0]
-        return _around(frames)
+        """The user's code with the most doubtful operators. Of several, their caller."""
+        computing = [frame for frame, doubt in region.frames.items() if doubt]
+        written = {frame: region.frames[frame] for frame in computing if not frame.node.builtin}
+        if written:
+            return _around(f for f, doubt in written.items() if doubt == max(written.values()))
+        if isinstance(region.target, Weight) and computing:
+            return computing[0]
+        return _around([frame for frame in computing if not frame.anchor] or region.frames)
 
     def _cause(self, frame: Frame, region: Region, reading: Reading) -> Diagnosis:
         if place := self._detach_behind(reading):

@@ -48,12 +48,18 @@ def cured(suspect: Suspect) -> Diagnosis:
     """The port agrees without it."""
     if suspect.device == "stop":
         evidence = "It stops a gradient that the reference lets through. Without that it agrees."
-        return Diagnosis("stop-gradient", evidence, "Remove the stop_gradient.", suspect.place)
+        return Diagnosis(
+            "stop-gradient", evidence, "Remove the stop_gradient or .data there.", suspect.place
+        )
     evidence = f"{_DEVICES[suspect.device]} is wrong. Differentiated without it, the cell agrees."
     return Diagnosis("bprop", evidence, "Correct it, or remove it.", _place(suspect))
 
 
 def uncured(suspect: Suspect) -> Diagnosis:
+    """It lies where the gradient goes wrong, and cannot simply be left out."""
+    if suspect.device == "copy":
+        evidence = "It takes a tensor through NumPy, where no gradient follows."
+        return Diagnosis("stop-gradient", evidence, "Compute that with operators.", suspect.place)
     evidence = f"{_DEVICES[suspect.device]} gives another gradient than the reference has."
     return Diagnosis("bprop", evidence, "Make it follow the reference's.", _place(suspect))
 

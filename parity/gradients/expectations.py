@@ -40,6 +40,8 @@ class Expectations:
         self._holders: dict[int, dict[int, TapKey]] = defaultdict(dict)
         """By content, a tap of each tensor that holds it and takes a gradient."""
         self._makers: dict[int, list[Call]] = defaultdict(list)
+        self._turned: set[int] = set()
+        """Contents that a custom function hands on, so that they have two gradients."""
         for call in (call for call in bench.recording.calls if not call.operator):
             for side in _SIDES:
                 for slot, value in _values(call, side).items():
@@ -48,6 +50,8 @@ class Expectations:
                         self._holders[value.content].setdefault(tap.tensor, key)
             for value in list(call.outputs.values())[:1] if call.weights else ():
                 self._makers[value.content].append(call)
+            if call.index in flows.customs:
+                self._turned |= _contents(call.inputs) & _contents(call.outputs)
 
     def __getitem__(self, site: Site) -> Expectation:
         if site not in self._known:
@@ -79,19 +83,27 @@ class Expectations:
         taps = [self._flows.taps[key] for terms in local for key, _ in terms]
         is_cut = bool(taps) and all(tap.tensor is None for tap in taps)
         holders = [list(self._holders[part.content].values()) for part in parts]
+        most = 1 if value.content in self._turned else _MOST_RIVALS
         wholes = [
             self._due(value, [[(key, True)] for key in keys])
-            for keys in list(zip(*holders, strict=False))[:_MOST_RIVALS]
+            for keys in list(zip(*holders, strict=False))[:most]
         ]
         if is_cut and not (site.side == "output" and all(tap.is_dark for tap in taps)):
             return Expectation(None, (), is_cut=True)
         if all(local):
-            twins = self.twins(calls[0])[:_MOST_RIVALS] if len(calls) == len(parts) == 1 else []
-            rivals = [self._due(value, [self._terms([twin], site.side, value)]) for twin in twins]
+            rivals = self._rivals(site, calls[0], value) if len(calls) == len(parts) == 1 else []
             return Expectation(self._due(value, local), rivals, is_cut)
         if wholes and self._is_only_way(site):
             return Expectation(wholes[0], wholes[1:])
         return Expectation(None, wholes)
+
+    def _rivals(self, site: Site, call: Call, value: Value) -> list[Due]:
+        """Those of the call's twins, and of results that may differ from its own only by rounding."""
+        options = [self._terms([twin], site.side, value) for twin in self.twins(call)]
+        for other in site.frame.counterparts if site.side == "output" else ():
+            alike = (v for v in other.outputs.values() if v.shape == value.shape)
+            options += [self._terms([other], "output", v) for v in alike if other is not call]
+        return [self._due(value, [terms]) for terms in options[:_MOST_RIVALS] if terms]
 
     def _calls_like(self, site: Site) -> list[Call]:
         """The reference's calls that together have the boundary of the site's call."""
@@ -104,13 +116,13 @@ class Expectations:
             theirs = [v for call in calls for v in list(call.outputs.values())[:1]]
             is_all = bool(results) and results[0].size == sum(value.size for value in theirs)
             return calls if is_all or site.side == "output" else []
+        if frame.children and site.view and site.view.value.content in self._turned:
+            return []
         made = {value.content for value in results[:1]}
         return [
             call
             for call in frame.counterparts
-            if made & {value.content for value in call.outputs.values()}
-            and not call.operator
-            and not self._hands_on(call)
+            if made & _contents(call.outputs) and not call.operator and not self._hands_on(call)
         ][:1]
 
     def _hands_on(self, call: Call) -> bool:
@@ -160,6 +172,10 @@ def _assembled(value: Value, terms: list[list[Term]], flows: Flows) -> Array:
 
 def _values(call: Call, side: Side) -> dict[Slot, Value]:
     return call.inputs if side == "input" else call.outputs
+
+
+def _contents(values: dict[Slot, Value]) -> set[int]:
+    return {value.content for value in values.values()}
 
 
 def _is_spread(value: Value) -> bool:

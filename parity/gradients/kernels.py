@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -35,7 +36,8 @@ class ExactGradients(ExactKernels):
         """``running`` tells whose code is."""
         super().__init__(port)
         self._port, self._running = port, running
-        self._launched: list[tuple[Frame, Launch, list[Any], Any]] = []
+        self._launched: dict[object, list[tuple[Any, Any]]] = defaultdict(list)
+        """By kernel and operand: the correction, and the operand's operator, to keep it alive."""
         self.worst_in: dict[Frame | None, Launch] = {}
         """The kernel that was furthest off in each call's own code. None stands for ``bprop``s."""
 
@@ -46,18 +48,20 @@ class ExactGradients(ExactKernels):
         result, frame = super().handle(kernel), self._running()
         if self.worst:
             self._note(frame, self.worst)
-        if frame and isinstance(result, self.port.tensor_type):
-            given = [self.port.to_numpy(kernel.arguments[0]).astype(float), *kernel.arguments[1:]]
-            launch = self._launch(f"{kernel.name} gradient", self.port.dtype_of(result))
-            self._launched.append((frame, launch, given, result))
+        tensor, *rest = kernel.arguments
+        if frame and self._port.is_recording() and self._port.takes_gradient(tensor):
+            launch = self._launch(f"{kernel.name} gradient", self.port.dtype_of(tensor))
+            given = [self.port.to_numpy(tensor).astype(float), *rest]
+            source = self._port.operator_of(tensor)
+            key = (kernel.name, *self._port.edge_of(tensor))
+            self._launched[key].append((partial(self._correct, frame, launch, given), source))
         return result
 
-    def attach(self) -> None:
-        """Call it between the forward and the backward pass, when the results are in the graph."""
-        for frame, launch, given, result in self._launched:
-            operator = self._port.operator_of(result)
-            if operator and launch.name.startswith(f"{operator.name()} "):
-                operator.register_hook(partial(self._correct, frame, launch, given))
+    def attach(self, loss: Any) -> None:
+        """Call it between the forward and the backward pass, when the graph is complete."""
+        for operator, key in self._port.operators_before(loss) if self._launched else ():
+            if waiting := self._launched.get(key):
+                operator.register_hook(waiting.pop(0)[0])
         self._launched.clear()
 
     def _correct(self, frame: Frame, launch: Launch, given: list[Any], sent: Any, got: Any) -> Any:

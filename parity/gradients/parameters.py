@@ -11,6 +11,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import product
 from typing import TYPE_CHECKING, Literal
 
 import numpy as np
@@ -24,7 +25,7 @@ from parity.gradients.arranging import (
     whole,
 )
 from parity.gradients.flows import Flows
-from parity.gradients.tolerance import Due
+from parity.gradients.tolerance import Due, length
 from parity.records import Array, Call, Node, Weight
 from parity.runs.bench import Bench
 from parity.runs.trace import Frame, Trace
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
     from parity.frameworks.torch_gradients import TapedAdapter
 
 _COVERED = 0.9
+_SAME_GRADIENT = 1e-2
 
 Oddity = Literal["frozen", "trainable", "untied", "tied"]
 
@@ -112,9 +114,10 @@ class Parameters:
         for each in ordered:
             each.near = self._near(each)
             self._choose(each, each.near, gradients[each.weight])
-        for each in ordered:
+        # Those whose gradient is right go first, or one that is wrong might take their match.
+        for within, each in product((_SAME_GRADIENT, math.inf), ordered):
             for pool in self._wider(each) if not each.source else ():
-                if self._choose(each, pool, gradients[each.weight], only_free=True):
+                if self._choose(each, pool, gradients[each.weight], True, within):
                     break
         for each in ordered:
             if not each.source and self._links[each.weight].constant is None:
@@ -140,15 +143,22 @@ class Parameters:
         yield list(self._first.values())
 
     def _choose(
-        self, each: Parameter, pool: Sequence[Weight], found: Array | None, only_free: bool = False
+        self,
+        each: Parameter,
+        pool: Sequence[Weight],
+        found: Array | None,
+        only_free: bool = False,
+        within: float = math.inf,
     ) -> bool:
+        """``within``: how near the gradient must be, where that decides."""
+
         def rank(option: Arrangement) -> tuple[bool, bool, int]:
             frozen = not all(self._reference.is_trainable(part.weight) for part in option.parts)
             return bool(self._rivals(option)), frozen, -len(option.parts)
 
         def distance(option: Arrangement) -> float:
-            gap = np.abs(option.make(self._flows.of_parameter) - found)
-            return float(np.nan_to_num(gap).mean())
+            due = option.make(self._flows.of_parameter)
+            return length(np.nan_to_num(due - found)) / (length(np.nan_to_num(due)) or 1)
 
         options = list(self._options(each, list(dict.fromkeys(pool))))
         options = [option for option in options if not (only_free and self._rivals(option))]
@@ -156,9 +166,11 @@ class Parameters:
             return False
         best = min(map(rank, options))
         options = [option for option in options if rank(option) == best]
-        each.source = (
-            min(options, key=distance) if options[1:] and found is not None else options[0]
-        )
+        if options[1:] and found is not None:
+            options = [min(options, key=distance)]
+            if distance(options[0]) > within:
+                return False
+        each.source = options[0]
         for part in each.source.parts:
             self._claims[part.weight].append((each, part))
         return True
@@ -166,10 +178,17 @@ class Parameters:
     def _options(self, each: Parameter, pool: list[Weight]) -> Iterator[Arrangement]:
         links, weight = self._links, each.weight
         mark, linked = links[weight], set(links.linked(weight))
-        options = [way for w in pool if links[w].digest == mark.digest for way in whole(weight, w)]
-        if not mark.is_matrix:
-            matrices = (p.source for p in self.trainable if p.owners[0] in each.owners and p.source)
-            options += [way for m in matrices for way in alongside(weight, m, self._siblings)]
+        same = [other for other in pool if links[other].digest == mark.digest]
+        options: list[Arrangement] = []
+        if not mark.is_matrix:  # a bias goes with its matrix
+            beside = (p for node in each.owners for w in node.weights if (p := self.of.get(w)))
+            for matrix in (p for p in beside if p.source and links[p.weight].is_matrix):
+                assert matrix.source
+                options += alongside(weight, matrix.source, self._siblings)
+                near = [w for origin in matrix.origins for w in self._siblings(origin) if w in same]
+                options += [way for other in near for way in whole(weight, other)]
+        if all(map(self._rivals, options)):
+            options += [way for other in same for way in whole(weight, other)]
         if options or not linked:
             return iter(options)
         by_digest: dict[object, list[Weight]] = defaultdict(list)

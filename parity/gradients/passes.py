@@ -46,6 +46,11 @@ class Suspect:
     """Its place among those in the call's own code."""
     place: Place | None = field(compare=False)
 
+    @property
+    def is_custom(self) -> bool:
+        """It has a backward pass of its own, as opposed to none."""
+        return self.device not in ("stop", "copy")
+
 
 @dataclass(frozen=True)
 class Course:
@@ -81,8 +86,8 @@ class Backward:
     """Sites whose floating-point tensor takes no gradient."""
     dark: set[Frame] = field(default_factory=set)
     """Calls that were made with the graph switched off."""
-    upstream: dict[Site | Suspect, dict[Target, bool]] = field(default_factory=dict)
-    """Where the gradient goes next, and whether anything computes on the way."""
+    upstream: dict[Site | Suspect, dict[Target, int]] = field(default_factory=dict)
+    """Where the gradient goes next, with how doubtful the operators on the way are."""
     kernels: dict[Frame | None, Launch] = field(default_factory=dict)
 
     @property
@@ -190,7 +195,7 @@ class _Gates:
     def objective(self, result: Any) -> Any:
         self._is_forward = False
         loss = sum(((tensor * 0).sum() for tensor in self._forced), self._rig.objective(result))
-        self._kernels.attach()
+        self._kernels.attach(loss)
         if self._course.surveys:
             self._survey()
         if any(self._port.parts[frame.node].has_bprop for frame in self._course.exact):
@@ -206,21 +211,26 @@ class _Gates:
         return found
 
     def _survey(self) -> None:
-        from parity.frameworks.mindspore_gradients import nearest_upstream
+        from parity.frameworks.mindspore_gradients import Walk
 
-        port = self._port
+        port, upstream = self._port, self._found.upstream
         known = {weight: port.operator_of(tensor) for weight, tensor in port.trainable.items()}
-        given = {(s, n): op for s, ops in self._suspects.items() for n, op in enumerate(ops)}
-        upstream = nearest_upstream(self._operators | given, known | self._operators)
-        self._found.upstream = {site: upstream.get(site, {}) for site in self._operators}
+        walk = Walk(known | self._operators)
+        for site, operator in self._operators.items():
+            upstream[site] = walk.beyond(operator)
+            while walk.functions:  # one whose apply was looked up earlier has not been heard
+                place, reached = walk.functions.pop()
+                self._counts[site.supplier] += 1
+                suspect = Suspect(site.supplier, "function", self._counts[site.supplier], place)
+                upstream[suspect] = reached
         for suspect, operators in self._suspects.items():
             frame = suspect.frame
-            reached = [t for n in range(len(operators)) for t in upstream.get((suspect, n), ())]
+            targets = [target for operator in operators for target in walk.at(operator)]
             if not operators:  # the cell's own bprop, or its hooks
-                reached += [*frame.inputs, *(w for n in frame.node.walk() for w in n.weights)]
+                targets += [*frame.inputs, *(w for n in frame.node.walk() for w in n.weights)]
             if suspect.number < 0:
-                reached += [*frame.outputs, *(t for s in frame.inputs for t in upstream.get(s, ()))]
-            self._found.upstream[suspect] = dict.fromkeys(reached, True)
+                targets += [*frame.outputs, *(t for s in frame.inputs for t in upstream.get(s, ()))]
+            upstream[suspect] = dict.fromkeys(targets, 0)
 
     def _through(self, frame: Frame, sites: list[Site], tree: Any) -> Any:
         """A tensor that is given twice gets one gate."""

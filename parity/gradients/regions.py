@@ -14,8 +14,8 @@ class Region:
     target: Target
     gates: list[Site] = field(default_factory=list)
     """Those inside it, whose gradients could not be checked."""
-    frames: dict[Frame, bool] = field(default_factory=dict)
-    """The calls whose code lies in it, each with whether that does more than move numbers."""
+    frames: dict[Frame, int] = field(default_factory=dict)
+    """The calls whose code lies in it, each with how doubtful its operators are."""
     suspects: list[Suspect] = field(default_factory=list)
 
 
@@ -24,24 +24,22 @@ class Graph:
 
     def __init__(self, backward: Backward) -> None:
         self._backward = backward
-        self._downstream: dict[Target, dict[Site | Suspect, bool]] = defaultdict(dict)
+        self._downstream: dict[Target, dict[Site | Suspect, int]] = defaultdict(dict)
         for source, targets in backward.upstream.items():
-            for target, computes in targets.items():
-                self._downstream[target][source] = computes
+            for target, doubt in targets.items():
+                self._downstream[target][source] = doubt
 
     def region(self, target: Target) -> Region:
         region, waiting = Region(target), [target]
         while waiting:
             here = waiting.pop(0)
             if isinstance(here, Site) and (scope := scope_of(here)):
-                region.frames.setdefault(scope, False)
-            for source, computes in self._downstream[here].items():
+                region.frames.setdefault(scope, 0)
+            for source, doubt in self._downstream[here].items():
                 if isinstance(source, Suspect):
                     region.suspects += [source] * (source not in region.suspects)
                     continue
-                region.frames[source.supplier] = computes or region.frames.get(
-                    source.supplier, False
-                )
+                region.frames[source.supplier] = max(doubt, region.frames.get(source.supplier, 0))
                 if not self._backward.is_settled(source) and source not in region.gates:
                     region.gates.append(source)
                     waiting.append(source)

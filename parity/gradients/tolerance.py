@@ -66,6 +66,11 @@ class Reading:
         return self.found is not None
 
     @property
+    def gap(self) -> float:
+        """The length of the error, if it is wrong."""
+        return 0.0 if self.found is None else length(self.found - self.due.value.load())
+
+    @property
     def excess(self) -> float:
         return self.limit.judged(self.measurement) / (self.limit.value or 1e-300)
 
@@ -109,7 +114,7 @@ class Tolerance:
         if not measured.scale and not noise.any():
             return Bound(_OF_LARGEST * self._largest, True, _CANCELS)
         # One element that the reference moves far, at a kink, excuses no error in all the others.
-        if _length(found - wanted) > _OF_NOISE * _length(noise):
+        if length(found - wanted) > _OF_NOISE * length(noise):
             return None
         return Bound(_OF_NOISE * float(np.abs(noise).max()), True, _SENSITIVE)
 
@@ -120,7 +125,7 @@ class Tolerance:
         return max((_peak(share) for share in shares), default=0.0)
 
 
-def _length(array: Array) -> float:
+def length(array: Array) -> float:
     return float(np.sqrt(np.square(array, dtype=np.float64).sum()))
 
 

@@ -126,7 +126,7 @@ class Trials:
         return trial if cured else found
 
     def _drop_harmless(self, found: Backward) -> Backward:
-        """Let wrong gradients through. One is harmless if all that it reaches is right after all.
+        """Let wrong gradients through. One is harmless if all that it reaches is the better for it.
 
         A real fault spoils all before it, so each round confirms the last ones in the model, and
         the next round replaces those.
@@ -142,7 +142,7 @@ class Trials:
             reach = {s: graph.beyond(s, trial) for s in doubtful if isinstance(s, Site)}
             failures = set(trial.failures)
             for site, reached in reach.items():
-                if not reached & failures:
+                if all(_is_nearer(trial, found, target) for target in reached & failures):
                     harmless |= {site, *(t for t in reached if _is_left(t, trial))}
             doubtful = [site for site in reach if site not in harmless]
             spoilt = {target for site in reach if site not in harmless for target in reach[site]}
@@ -157,8 +157,13 @@ def _is_inner(target: Target) -> bool:
     return isinstance(target, Site) and not (target.side == "input" and not target.frame.parent)
 
 
+def _is_nearer(trial: Backward, found: Backward, target: Target) -> bool:
+    """It is wrong for another reason as well, and the replacement only made it worse."""
+    return target in found.readings and trial.readings[target].gap < found.readings[target].gap
+
+
 def _is_left(target: Target, trial: Backward) -> bool:
-    return target in trial.readings and trial.readings[target].is_wrong
+    return _is_inner(target) and target in trial.readings and trial.readings[target].is_wrong
 
 
 def _pattern(site: Target) -> object:
@@ -168,6 +173,7 @@ def _pattern(site: Target) -> object:
 
 def _choices(suspects: list[Suspect]) -> list[list[Suspect]]:
     """Each alone, then those of one line or one class, those of one call, and all."""
+    suspects = [suspect for suspect in suspects if suspect.device != "copy"]
     groups: dict[object, list[Suspect]] = {}
     for suspect in suspects:
         groups.setdefault((suspect.frame.node.kind, suspect.place), []).append(suspect)
