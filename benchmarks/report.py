@@ -23,10 +23,14 @@ SEARCHED = """() => {
 
 
 def opened(browser, path):
-    """Milliseconds from the start of navigation to the first whole frame, and for a search."""
+    """Milliseconds to the first whole frame, those of its main thread's CPU, and for a search."""
     page = browser.new_page(offline=True, viewport={"width": 1440, "height": 900})
+    tools = page.context.new_cdp_session(page)
+    tools.send("Performance.enable", {"timeDomain": "threadTicks"})
     page.goto(path.as_uri())
-    times = page.evaluate(PAINTED), page.evaluate(SEARCHED)
+    painted = page.evaluate(PAINTED)
+    used = {each["name"]: each["value"] for each in tools.send("Performance.getMetrics")["metrics"]}
+    times = painted, 1e3 * used["TaskDuration"], page.evaluate(SEARCHED)
     assert page.locator("#rows .row").count()
     page.close()
     return times
@@ -38,10 +42,10 @@ def main():
         path = Path(folder, "index.html")
         written = seconds(lambda: result.save_html(path))
         times = [opened(browser, path) for _ in range(5)]
-        opens, searches = map(statistics.median, zip(*times, strict=True))
+        opens, works, searches = map(statistics.median, zip(*times, strict=True))
         print(f"{len(result.layers)} layers, {len(result.culprits)} culprits")
         print(f"{path.stat().st_size / 1e6:.2f} MB, written in {written:.1f} s")
-        print(f"opens in {opens:.0f} ms, searches in {searches:.0f} ms")
+        print(f"opens in {opens:.0f} ms, with {works:.0f} ms of CPU; searches in {searches:.0f} ms")
 
 
 if __name__ == "__main__":
