@@ -49,7 +49,6 @@ def run(arguments: argparse.Namespace) -> int:
     progress = stopwatch()
     from parity.harness.cases import Settings, cases_of
     from parity.harness.registry import find_ports, spec_of
-    from parity.harness.sections import config_sections
     from parity.harness.selection import is_source, smoke_port, source_cases
     from parity.report.run import Check, NotRun, Run, asked_for
     from parity.report.saving import publish
@@ -118,9 +117,11 @@ def run(arguments: argparse.Namespace) -> int:
             del built  # or two cases' models are held at once
         except ParityError as error:
             note_error(name, case.name, suite, command, error)
-        ran_on = found.checks[-1].ran_on
-        sections = [] if settings.recordings else config_sections(case)  # they need the reference
-        found.sections.extend(replace(each, ran_on=ran_on) for each in sections)
+        if not settings.recordings:  # the config is checked against the live reference
+            from parity.harness.sections import config_sections
+
+            ran_on = found.checks[-1].ran_on
+            found.sections.extend(replace(each, ran_on=ran_on) for each in config_sections(case))
     print("", *summary_table(found.results, [case.name for case in found.not_run]), sep="\n")
     print(publish(arguments.reports, found))
     return COULD_NOT_RUN if found.not_run else AGREES if found.passed else DIVERGES

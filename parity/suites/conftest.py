@@ -24,6 +24,8 @@ def pytest_configure(config: pytest.Config) -> None:
 
 def pytest_ignore_collect(collection_path: Path, config: pytest.Config) -> bool | None:
     """Whoever selects ports is asking about them, and not about MindSpore's kernels."""
+    if config.option.parity_recordings and collection_path.name.startswith("test_"):
+        return None if collection_path.name == "test_forward.py" else True  # the rest need torch
     selects = config.option.parity_port or config.getini("parity_ports")
     if collection_path.name == "test_attention.py":
         return None if summary.is_wanted(config, bool(selects)) else True
