@@ -124,7 +124,7 @@ def test_timings_are_serial_on_this_host():
     plan = Plan(workers=4, hosts=["other.invalid"], attention_terms=["kernel=a,b"])
     line = " ".join(commands.stage_command(plan, SURVEY, TIMING, Path("out"), ["b"]))
     assert "--dist=no" in line and "--tx" not in line and "--px" not in line
-    assert "kernel=b " in line and "kernel=a" not in line
+    assert line.endswith(" kernel=b") and "kernel=a" not in line
 
 
 CARDS = """
@@ -211,7 +211,7 @@ def test_a_kernel_that_seems_slower_is_timed_again(project, monkeypatch, ratios,
     monkeypatch.setattr(running, "run_stage", timing)
     run = ["nightly", "--stage=attention"]
     assert [main(run), main(["accept"]), main(run)] == [0, 0, code]
-    assert ["kernel=mine " in line for line in lines[3:]] == [False] * 3 + [True] * (passes - 3)
+    assert ["kernel=mine" in line for line in lines[3:]] == [False] * 3 + [True] * (passes - 3)
 
 
 def test_a_night_goes_on_after_crashes_into_one_report(project, capsys):

@@ -45,7 +45,7 @@ def stage_command(
             return [sys.executable, "-m", "pytest", *arguments, *outputs]
         return [sys.executable if program == "python" else program, *arguments]
     command = [*_suites(plan, "plugin"), *outputs, f"--nightly-ledger={folder / LEDGER_FILE}"]
-    command += ["-m", "", "--maxfail=0", "-ra"]  # whatever the project's own options say
+    command += ["-m", "", "--maxfail=0", "-rfE"]  # whatever the project's own options say
     command += [f"-k={plan.keyword}"] * bool(plan.keyword)
     command += [f"--parity-attention-kernel={place}" for place in plan.attention_kernels]
     if stage.kind == "timing":
