@@ -20,9 +20,9 @@ from .task import Task
 
 _COUNTS = {
     "pairs": (2000, "the most sentence pairs to use"),
-    "steps": (240, "how long to train"),
+    "steps": (150, "how long to train"),
     "batch_size": (48, "sentence pairs in a batch"),
-    "pieces": (200, "the size of each SentencePiece vocabulary"),
+    "pieces": (300, "the size of each SentencePiece vocabulary"),
 }
 
 
@@ -67,7 +67,7 @@ def _parser() -> argparse.ArgumentParser:
     for name, (default, words) in _COUNTS.items():
         flag = f"--{name.replace('_', '-')}"
         add(flag, type=int, default=default, metavar="N", help=f"{words} (default: {default})")
-    add("--rate", type=float, default=4e-3, help="the first learning rate (default: 0.004)")
+    add("--rate", type=float, default=8e-3, help="the first learning rate (default: 0.008)")
     for name in ("device", "reference-device", "reports"):
         add(f"--{name}", **OPTIONS[name])
     return parser

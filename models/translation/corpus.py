@@ -2,6 +2,7 @@
 
 import os
 import re
+import unicodedata
 from collections import Counter
 
 from parity.errors import UsageError
@@ -27,10 +28,15 @@ def read_corpus(path: str | os.PathLike[str]) -> tuple[list[Pair], int]:
     english = _english_column(rows, chinese)
     if english is None:
         raise UsageError(f"{path} has no column of English. Put a tab between the two languages.")
-    found = [(row[english], row[chinese]) for row in rows if len(row) > max(english, chinese)]
+    whole = (row for row in rows if len(row) > max(english, chinese))
+    found = [(_plain(row[english]), _plain(row[chinese])) for row in whole]
     pairs = [pair for pair in found if pair[0] and _CHINESE.search(pair[1])]
     pairs = pairs[1:] if pairs and _HEADINGS.fullmatch(pairs[0][0]) else pairs
     return list(dict.fromkeys(pairs)), len(rows) - len(pairs)
+
+
+def _plain(sentence: str) -> str:
+    return " ".join(unicodedata.normalize("NFC", sentence).split())
 
 
 def _rows(text: str, path: object) -> list[list[str]]:

@@ -27,8 +27,8 @@ from .vocabulary import Vocabulary
 _SMALL = TranslationConfig(
     width=64,
     heads=4,
-    encoder_layers=2,
-    decoder_layers=2,
+    encoder_layers=1,
+    decoder_layers=1,
     inner=128,
     max_position_embeddings=128,
     activation="gelu",
@@ -38,7 +38,7 @@ _SMALL = TranslationConfig(
 _LONGEST = 60
 _FEWEST_PAIRS = 20
 _HELD_OUT = 64
-_CHECKS = 6
+_CHECKS = 5
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,7 +75,7 @@ class Task:
         reference, port = _built(config).to(self.reference_device), Translation(config)
         first = {name: ids for name, ids in next(iter(loader)).items() if name != "labels"}
         rules = parity.load_weights(reference, port, first)
-        schedule = {"rate": self.rate, "steps": self.steps}
+        schedule: dict[str, Any] = {"rate": self.rate, "steps": self.steps}
         saved: list[Path] = []
         yield parity.compare_training(
             reference,

@@ -30,7 +30,11 @@ def compare_translations(
     pairs, examples = pairs[:_SENTENCES], examples[:_SENTENCES]
     batch = next(iter(recipes.torch_loader(examples, len(examples))))
     inputs = {name: batch[name].numpy() for name in recipes.FIELDS[:2]}
-    options = {"decoder_start_token_id": BEGIN, "eos_token_id": END, "pad_token_id": PADDING}
+    options: dict[str, Any] = {
+        "decoder_start_token_id": BEGIN,
+        "eos_token_id": END,
+        "pad_token_id": PADDING,
+    }
     options["max_new_tokens"] = batch["labels"].shape[1] + 4
     culprits, notes, tables = [], [], list[Block]()
     for search, beams in _SEARCHES.items():

@@ -16,6 +16,7 @@ class Vocabulary:
         sentencepiece.SentencePieceTrainer.train(
             sentence_iterator=iter(sentences),
             model_writer=model,
+            model_type="bpe",
             vocab_size=max(size, len(set("".join(sentences))) + 32),
             hard_vocab_limit=False,
             character_coverage=1.0,

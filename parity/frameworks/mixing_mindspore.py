@@ -10,10 +10,12 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import mindspore as ms
 import numpy as np
 from mindspore import amp, nn
+from mindspore.rewrite.common import namespace
 
 from parity.errors import ModelError, UsageError, summarise
 from parity.frameworks.mindspore_side import dtype_named
@@ -65,9 +67,16 @@ def mixed(port: Any, level: Level, dtype: str, in_float32: str | None = None) ->
 
 @contextmanager
 def _elsewhere() -> Iterator[None]:
-    """O1 writes the source that it rewrites into the working folder, and imports it from there."""
+    """O1 writes the source that it rewrites into the working folder, and imports it from there.
+
+    That folder also tells it which functions are the user's, and must go on doing so.
+    """
     before, paths = Path.cwd(), list(sys.path)
-    with tempfile.TemporaryDirectory(prefix="parity-") as folder:
+    workspace = namespace.get_top_level_module_path(str(before))
+    with (
+        tempfile.TemporaryDirectory(prefix="parity-") as folder,
+        patch.object(namespace, "get_top_level_module_path", lambda _: workspace),
+    ):
         sys.path[:] = [str(Path(path).absolute()) for path in paths]
         os.chdir(folder)
         try:

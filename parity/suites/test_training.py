@@ -30,6 +30,8 @@ def test_training_agrees(case, is_long, exhibit, request):
     try:
         for result in checks_of(case, settings, is_long):
             exhibit(result.section)
+            line = result.describe().splitlines()[0]
+            request.node.user_properties.append(("parity-training", line))
             failures += [str(result)] * (not result.passed)
     except ParityError as error:
         if isinstance(error, CANNOT_TRAIN) and not failures:

@@ -80,8 +80,8 @@ def value_culprits(theirs: Batches, ours: Batches) -> Iterator[TrainingCulprit]:
         yield TrainingCulprit("batches", "sample-order", evidence, fix, min(firsts.values()))
         return
     theirs, ours = theirs[:count], ours[:count]
-    found: dict[tuple[str, ...], TrainingCulprit] = {}
-    fields: dict[tuple[str, ...], list[str]] = {}
+    found: dict[tuple[str, str], TrainingCulprit] = {}
+    fields: dict[tuple[str, str], list[str]] = {}
     for field, step in firsts.items():
         findings = (
             _swap(theirs, ours, field)
@@ -154,9 +154,9 @@ def _readings(batches: Batches, field: str) -> Iterator[_Padded]:
                 side,
                 pads[0] if side else None,
             )
-    for side, end, trim in (("right", -1, "b"), ("left", 0, "f")):
+    for side, end in (("right", -1), ("left", 0)):
         for value, _ in Counter(row[end] for row in rows).most_common(2):
-            lengths = [len(np.trim_zeros(row != value, trim)) for row in rows]  # type: ignore[call-overload]
+            lengths = [len(np.trim_zeros(row != value, "b" if end else "f")) for row in rows]
             cut = [
                 row[:n] if end else row[len(row) - n :]
                 for row, n in zip(rows, lengths, strict=True)
@@ -267,7 +267,7 @@ def _arithmetic(theirs: Batches, ours: Batches, field: str) -> list[Finding]:
         return []
     if due.ndim == 4 and all(_equal(a, b[:, ::-1]) for a, b in pairs):
         return [("layout", "Its channels are in the reverse order.", "Convert BGR to RGB.")]
-    slope, offset = np.polyfit(due.ravel().astype(float), found.ravel().astype(float), 1)
+    slope, offset = np.polyfit(due.ravel().astype(float), found.ravel().astype(float), 1).round(10)
     if abs(slope) < 1e-9 or not all(_equal(a * slope + offset, b * 1.0) for a, b in pairs):
         return []
     if np.allclose([slope, offset], [-1, 1]):

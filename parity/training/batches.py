@@ -163,8 +163,8 @@ def hold(
 ) -> list[Batch]:
     """One set of inputs, or up to ``most`` batches of an epoch."""
     tensors = (np.ndarray, *(adapter.tensor_type for adapter in adapters))
-    is_one = isinstance(given, (Mapping, Feed, *tensors)) or (
-        isinstance(given, tuple | list) and any(isinstance(member, tensors) for member in given)
+    is_one = isinstance(given, (Mapping, tuple, Feed, *tensors)) or (
+        isinstance(given, list) and any(isinstance(member, tensors) for member in given)
     )
     raw = [given] if is_one else list(islice(each_batch(given), most or MOST_BATCHES + 1))
     if not raw or (most is None and len(raw) > MOST_BATCHES):

@@ -29,6 +29,7 @@ _COLUMNS = {
     "split": ("split|phase|mode|stage",),
 }
 _PRINTED = re.compile(r"epoch: *(?P<epoch>\d+) +step: *(?P<step>\d+), loss is (?P<loss>[^\s,]+)")
+_GROUPED = r"-?[1-9]\d{0,2}(,\d{3})+(\.\d+)?"
 _BLANK = (None, "", "-", "none", "null", "n/a", "na")
 
 
@@ -39,6 +40,8 @@ class Log:
     """The last step of the first epoch, if it tells."""
     decimals: int = 0
     """The most that any of its losses is written with."""
+    blanks: set[int] = field(default_factory=set)
+    """Steps with an empty loss in a log that had one at every step: some writers spell NaN so."""
     notes: list[str] = field(default_factory=list)
 
 
@@ -51,12 +54,16 @@ def read_log(path: str | os.PathLike[str], column: str | None = None) -> Log:
         found = (
             f"Its columns are {', '.join(names[:12])}."
             if names
-            else "It has no header that names one."
+            else "It has no header, or no row below it."
         )
         raise UsageError(
             f"{path} has no column {column or 'loss'!r}.{suggest(column or 'loss', names)} {found} "
             "Name the column of the loss with --column or column=."
         )
+    marks = {
+        role: _thousands(role, [str(record.get(name or "")) for _, record in records])
+        for role, name in roles.items()
+    }
     log, epochs = Log(), dict[int, float]()
     step = before = repeats = 0
     last_epoch = None
@@ -65,7 +72,7 @@ def read_log(path: str | os.PathLike[str], column: str | None = None) -> Log:
         if re.fullmatch(f"{_CHECK}|test", str(given.pop("split")).lower()):
             given["validation"], given["loss"] = given["loss"], None
         row = {
-            role: _number(value, f"{path}, line {line}: {roles[role]}")
+            role: _number(value, marks[role], f"{path}, line {line}: {roles[role]}")
             for role, value in given.items()
             if (value.lower() if isinstance(value, str) else value) not in _BLANK
         }
@@ -86,11 +93,16 @@ def read_log(path: str | os.PathLike[str], column: str | None = None) -> Log:
             log.decimals = max(log.decimals, _decimals(row["loss"]))
             if "epoch" in row:
                 last_epoch = epochs[step] = row["epoch"]
+        elif roles["loss"] in record and "validation" not in row:
+            log.blanks.add(step)
         for role, values in (("validation", log.curve.validation), ("rate", log.curve.rates)):
             if role in row:
                 values[step] = row[role]
     if not log.curve.losses:
         raise UsageError(f"{path} holds no loss. Check that the run logged some.")
+    log.blanks -= log.curve.losses.keys()
+    if min(log.blanks, default=0) < sorted(log.curve.losses)[:2][-1]:
+        log.blanks.clear()
     if repeats:
         log.notes.append(f"{path} has {repeats} steps twice, as after a restart. The later count.")
     if epochs:
@@ -130,9 +142,8 @@ def _json_records(text: str, lines: list[tuple[int, str]], path: object) -> Iter
                 if line.startswith("{"):
                     yield number, json.loads(line.removesuffix(","))
             except (ValueError, RecursionError):
-                if (
-                    number != lines[-1][0] or len(lines) == 1
-                ):  # a live run's last line is unfinished
+                is_unfinished = number == lines[-1][0] > 1 and not line.endswith("}")
+                if not is_unfinished:  # as the last line of a live run may be
                     raise UsageError(f"{path}, line {number} is not JSON: {line:.60}") from None
     else:
         records = whole.get("log_history", [whole]) if isinstance(whole, dict) else whole
@@ -177,14 +188,27 @@ def _csv_records(text: str, path: object, column: str | None) -> Iterator[Record
             yield line, dict(zip(names, cells, strict=False))
 
 
-def _number(value: Any, place: str) -> float:
+def _thousands(role: str, texts: list[str]) -> str | None:
+    """The marks that group digits in a column. None if its commas could be either kind."""
+    if role == "step":
+        return "," if all(re.search(r"\.0+$|^None$|^$", text) for text in texts) else ".,"
+    commas = [text for text in texts if "," in text and "(" not in text]
+    if any(not re.fullmatch(_GROUPED, text) for text in commas):
+        return "."
+    return "," if not commas or any("." in text for text in texts) else None
+
+
+def _number(value: Any, thousands: str | None, place: str) -> float:
     text = str(value).replace("\N{MINUS SIGN}", "-")
     if found := re.fullmatch(r"(?:tensor\(|\[)([^,)\]]+)(?:,.*\)|\)|\])", text):
         text = found[1]
-    if re.fullmatch(r"[1-9]\d{0,2}(,\d{3})+", text):
+    if thousands is None and "," in text:
         raise UsageError(
             f"{place} is {text}, which may be thousands or a decimal. Write it with no comma."
         )
+    for mark in thousands or "":
+        if re.fullmatch(rf"-?[1-9]\d{{0,2}}(\{mark}\d{{3}})+([.,]\d+)?", text):
+            text = text.replace(mark, "")
     try:
         return float(text.replace(",", "."))
     except ValueError:

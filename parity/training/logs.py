@@ -40,6 +40,11 @@ def compare_loss_logs(
     check_count(steps_per_epoch, "steps_per_epoch")
     logs = read_log(reference, column), read_log(port, column)
     notes = [note for log in logs for note in log.notes]
+    lost = logs[1].blanks & logs[0].curve.losses.keys()
+    logs[1].curve.losses.update(dict.fromkeys(lost, np.nan))
+    notes += [f"{port} has an empty loss at {len(lost)} steps, which is taken for NaN."] * bool(
+        lost
+    )
     for log, path in zip(logs, (reference, port), strict=True):
         if {0, 1} <= log.curve.losses.keys():
             log.curve, log.epoch = _later(log.curve), None if log.epoch is None else log.epoch + 1
@@ -83,7 +88,7 @@ def _rates(theirs: Curve, ours: Curve) -> tuple[TrainingCulprit | None, Block] |
     if len(steps) < 2 or steps[0] != 1 or steps[-1] != len(steps):
         return None
     culprit = schedule_culprit(due, found)
-    return culprit, rate_chart(due, found, culprit and culprit.step)
+    return culprit, rate_chart(due, found, culprit)
 
 
 def _causes(judged: Judgement) -> Iterator[TrainingCulprit]:

@@ -28,7 +28,7 @@ from parity.training.scaling import DYNAMIC, Gradients, Scalers
 from parity.training.watching import Watch, error_of, first_wrong
 from parity.wording import numbered
 
-FACTOR = 10
+FACTOR = 5
 """How many times autocast's error a port may have. O2 and O3 round much that autocast does not."""
 _LOOSEST = 0.5
 _COLUMNS = [
@@ -309,7 +309,7 @@ class _Check:
                 )
         columns = ["layer", "type", "autocast", *(level for level, _ in self._dtypes)]
         rows = [[numbered(paths), *key[1:]] for key, paths in alike.items()]
-        return Table("Layers that run in another dtype than under autocast", columns, rows)
+        return Table("Layers whose results have another dtype than under autocast", columns, rows)
 
 
 def _path_of(node: Node) -> str | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -16,7 +17,7 @@ from parity.frameworks.adapter import Adapter
 from parity.frameworks.trainer import Trainer
 from parity.pairing.outputs import align
 from parity.precision.formats import FLOAT16_MASK
-from parity.records import Array, Opaque, Value
+from parity.records import Array, Opaque, Shape, Value
 from parity.training.batches import Batch
 from parity.training.declaration import for_both
 
@@ -90,7 +91,7 @@ class Objective:
     def _given(self, function: Any, trainer: Trainer, batch: Batch, result: Any) -> Any:
         labels = () if batch.labels is None else (trainer.labels(batch.labels),)
         loss = function(result, *labels)
-        if not isinstance(loss, trainer.adapter.tensor_type) or np.prod(np.shape(loss)) != 1:
+        if not isinstance(loss, trainer.adapter.tensor_type) or math.prod(_shape(loss)) != 1:
             raise TypeError(f"the loss must be a tensor of one number, not {loss!r:.60}")
         return loss
 
@@ -122,10 +123,14 @@ def visible(values: Array, padding: Padding) -> Array:
     return shown if hidden is None else shown & ~hidden
 
 
+def _shape(tensor: Any) -> Shape:
+    return tuple(tensor.shape)
+
+
 def _outline(result: Any, adapter: Adapter, slot: trees.Slot = ()) -> Any:
     if isinstance(result, adapter.tensor_type):
         floating, load = "float" in adapter.dtype_of(result), partial(adapter.to_numpy, result)
-        return Value(load, tuple(np.shape(result)), floating, None, 0, 0, slot)
+        return Value(load, _shape(result), floating, None, 0, 0, slot)
     if (members := trees.branches(result)) is not None:
         return {key: _outline(member, adapter, (*slot, key)) for key, member in members}
     is_plain = isinstance(result, int | float | str | None)

@@ -74,12 +74,13 @@ class OptimizerCheck:
         self._notes: list[str] = []
         self._matching: str | None = None
 
-    def run(self, name: str, steps: int | None) -> TrainingResult:
+    def run(self, name: str, steps: int | None, least: int = 1) -> TrainingResult:
+        """The schedules are followed for ``steps``, or else for at least ``least``."""
         pair = self._pair
         links, culprits = self._shared_links()
         if not links:
             raise UsageError("The two optimizers hold no weight in common. Check their parameters.")
-        rates = self._rates(steps, culprits)
+        rates = self._rates(steps, least, culprits)
         self._samples = Samples(links, min(PROBE_STEPS, len(rates[0])))
         groups = [
             self._samples.groups(*side) for side in zip(pair.sides, self.updaters, strict=True)
@@ -124,15 +125,16 @@ class OptimizerCheck:
         ]
         return kinds.get((True, True), []), culprits
 
-    def _rates(self, steps: int | None, culprits: list[TrainingCulprit]) -> list[Any]:
+    def _rates(self, steps: int | None, least: int, culprits: list[TrainingCulprit]) -> list[Any]:
         horizon, is_cut = (steps, False) if steps else schedules.horizon(*self.updaters)
+        horizon = max(horizon, least)
         if (length := self._ours.length) and length < horizon:
             evidence = f"The port's list of rates ends after {length} steps of {horizon}."
             fix = "Give it a rate for every step."
             culprits.append(TrainingCulprit("schedule", "schedule", evidence, fix, length + 1))
             horizon = length
         due = schedules.follow(self._pair.theirs, self._theirs, horizon)
-        due = due if steps else due[: schedules.until_spent(due)]
+        due = due if steps else due[: max(schedules.until_spent(due), least)]
         found = schedules.follow(self._pair.ours, self._ours, len(due))
         if is_cut and len(due) == horizon:
             self._notes.append(
@@ -153,7 +155,7 @@ class OptimizerCheck:
         where = f" for {_names(links)}" if len(wrong) < len(alike) else ""
         culprit = schedules.schedule_culprit(due, found, where)
         varies = np.ptp(due) > 0 or np.ptp(found) > 0
-        chart: list[Block] = [schedules.rate_chart(due, found, culprit and culprit.step)]
+        chart: list[Block] = [schedules.rate_chart(due, found, culprit)]
         return [culprit] if culprit else [], chart if varies else []
 
     def _updates(self, trials: list[Trial], is_schedule_off: bool) -> Iterator[TrainingCulprit]:

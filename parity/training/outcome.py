@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field, replace
 from os import PathLike
 from pathlib import Path
+from unicodedata import east_asian_width
 
 from parity.report.run import Run
 from parity.report.sections import Block, Passage, Section, Table
@@ -121,14 +122,21 @@ class TrainingResult:
             yield from (f"  {line}" for line in f"{cause}: {explanation}".splitlines())
 
 
+def _width(text: str) -> int:
+    """In a terminal, where a Chinese character takes two places."""
+    return sum(1 + (east_asian_width(character) in "WF") for character in text)
+
+
 def _laid_out(table: Table) -> Iterator[str]:
     order = sorted(range(len(table.rows)), key=lambda index: index not in table.flagged)
     shown = sorted(order[:_MOST_ROWS])
     rows = [table.columns, *(table.rows[index] for index in shown)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    widths = [max(map(_width, column)) for column in zip(*rows, strict=True)]
     yield f"{table.title}:"
     for index, row in zip([-1, *shown], rows, strict=True):
-        cells = "   ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True))
+        cells = "   ".join(
+            c + " " * (width - _width(c)) for c, width in zip(row, widths, strict=True)
+        )
         yield f"{'!' if index in table.flagged else ' '} {cells}".rstrip()
     if len(order) > _MOST_ROWS:
         yield f"  and {len(order) - _MOST_ROWS} more rows"

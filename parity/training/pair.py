@@ -15,7 +15,7 @@ from parity.comparison import require_models
 from parity.errors import UsageError
 from parity.frameworks.trainer import Mode, Trainer
 from parity.loading import Transfer
-from parity.migration.mapping import Rules
+from parity.migration.mapping import Rules, WeightMapping
 from parity.migration.sources import Source
 from parity.records import Array, Entry
 from parity.training.batches import Batch, hold
@@ -114,7 +114,8 @@ class Pair:
     @cached_property
     def sources(self) -> dict[Entry, Source]:
         """Where each of the port's weights comes from. One that comes from nowhere is left out."""
-        feed: Any = self.first.feed if self.first and self.rules is None else None
+        is_whole = isinstance(self.rules, WeightMapping)
+        feed: Any = self.first.feed if self.first and not is_whole else None
         mapping = Transfer(self.reference, self.port, feed, self.rules, keep_names=True).mapping
         entries = self.ours.adapter.entries
         found = mapping.for_port(entry.name for entry in entries)

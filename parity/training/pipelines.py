@@ -63,16 +63,18 @@ def compare_batches(
         theirs, ours = (
             [{f: batch[f] for f in fields} for batch in side] for side in (theirs, ours)
         )
-        if culprit := batching_culprit(theirs, ours):
-            culprits.append(culprit)
-        if not culprit or culprit.cause != "batch-size":
+        if batching := batching_culprit(theirs, ours):
+            culprits.append(batching)
+        if not batching or batching.cause != "batch-size":
             culprits += value_culprits(theirs, ours)
     flagged = [place for place, row in enumerate(rows) if row[0] in {c.path for c in culprits}]
     table = Table("Fields", ["field", "reference", "port"], rows, flagged)
     notes = [f"Only the first {batches} batches were compared."] * (len(raw[0]) == batches)
     if "labels" in ours[0] and ours[0]["labels"].dtype == np.int64:
         notes.append("The port's labels are int64, which nn.CrossEntropyLoss refuses.")
-    summary = f"{len(theirs)} batches of {', '.join(fields) or 'no common field'}"
+    summary = (
+        f"{len(theirs)} batch{'es' * (len(theirs) > 1)} of {', '.join(fields) or 'no common field'}"
+    )
     return TrainingResult("data", name, summary, culprits, [table], notes).accepting(accept)
 
 
@@ -83,33 +85,35 @@ def _arrays(batch: Any) -> dict[Any, Any]:
 
 
 def _named(raw: list[list[dict[Any, Any]]], adapter: BatchAdapter | None) -> list[Batches]:
-    """Members without names take the adapter's, or else the other side's."""
-    given = [list(side[0]) for side in raw]
-    named = [names for names in given if names and isinstance(names[0], str)]
-    order = list(adapter.fields) if adapter else named[0] if named else []
+    """With an adapter, the reference's other fields are left out."""
     sides = []
-    for side, names, other in zip(raw, given, given[::-1], strict=True):
-        if any(list(batch) != names for batch in side if batch.keys() != set(names)):
-            raise UsageError(f"Not every batch has the fields {names}. Give all the same ones.")
-        spelt = {}
-        for name in names:
-            if isinstance(name, int):
-                spelt[name] = order[name] if name < len(order) else f"member {name}"
-            else:
-                spelt[name] = (
-                    adapter.name_of(name)
-                    if adapter
-                    else name
-                    if name in other
-                    else ALIASES.get(name, name)
-                )
-        kept = {
-            name: new
-            for name, new in spelt.items()
-            if not adapter or new in adapter.fields or side is raw[1]
-        }
-        sides.append([{new: batch[name] for name, new in kept.items()} for batch in side])
+    for side, other in zip(raw, raw[::-1], strict=True):
+        if any(batch.keys() != side[0].keys() for batch in side):
+            raise UsageError(f"Not every batch has the fields {list(side[0])}. Give all the same.")
+        spelt = _spelt(side[0], other[0], adapter)
+        if adapter and side is raw[0]:
+            spelt = {name: new for name, new in spelt.items() if new in adapter.fields}
+        sides.append([{new: batch[name] for name, new in spelt.items()} for batch in side])
     return sides
+
+
+def _spelt(
+    batch: Mapping[Any, Any], other: Mapping[Any, Any], adapter: BatchAdapter | None
+) -> dict[Any, str]:
+    """Members without names take the adapter's, or else the other side's."""
+    if 0 not in batch:
+        if adapter:
+            return {name: adapter.name_of(name) for name in batch}
+        return {n: n if n in other or 0 in other else ALIASES.get(n, n) for n in batch}
+    names = list(adapter.fields) if adapter else [name for name in other if isinstance(name, str)]
+    if len(names) != len(batch) and names == list(other):  # their places no longer tell
+        twins = {
+            n: place for place in batch for n in names if np.array_equal(batch[place], other[n])
+        }
+        rest = iter(name for name in names if name not in twins)
+        known = {place: name for name, place in twins.items()}
+        return {place: known.get(place) or next(rest, f"member {place}") for place in batch}
+    return {place: names[place] if place < len(names) else f"member {place}" for place in batch}
 
 
 def _field_culprits(

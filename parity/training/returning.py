@@ -18,33 +18,32 @@ def there_and_back(
     entries = {entry.name: entry for entry in pair.sources if entry.floating}
     sources = {name: pair.sources[entry] for name, entry in entries.items()}
     reversal = Reversal(sources, lambda name: pair.ours.read(entries[name]))
-    culprits = [
-        TrainingCulprit(
-            entries[name].owners[0].path,
-            "extra-parameter",
-            f"The port trains numbers in {name} that the reference does not have.",
-            "Remove them, as with has_bias=False, or keep them out of the optimizer.",
-            step,
-        )
-        for name in reversal.changed_fills()
-    ]
-    arrays = {}
+
+    def culprit(name: str, cause: str, evidence: str, fix: str) -> TrainingCulprit:
+        return TrainingCulprit(entries[name].owners[0].path, cause, evidence, fix, step)
+
+    arrays, untied = {}, []
     for name, holders in reversal.holders.items():
         try:
             arrays[pair.entries[name]] = reversal.restore(name)
         except CheckpointError as error:
-            if len(holders) < 2:
-                raise
-            evidence = str(error).partition(". Untie")[0].removesuffix(".") + "."
+            if "but they differ" not in str(error):
+                pair.notes[:] = dict.fromkeys([*pair.notes, f"The weights cannot go back. {error}"])
+                return None, []
+            evidence = f"{' and '.join(holders)} stand for {name}, and training has parted them."
             fix = (
-                "Let both cells hold one Parameter, as in head.weight = embeddings.embedding_table."
+                "Let the cells hold one Parameter, as in head.weight = embeddings.embedding_table."
             )
-            culprits.append(
-                TrainingCulprit(entries[holders[-1]].owners[0].path, "untied", evidence, fix, step)
-            )
-    if culprits:
-        return None, culprits
+            untied.append(culprit(holders[-1], "untied", evidence, fix))
+    if untied:
+        return None, untied
     with pair.theirs.holding(arrays):
         result = compare()
-    errors = [output.measurement.error for output in result.outputs if output.measurement]
-    return max(errors, default=None), culprits_of(result, step)
+    worst = max((output.measurement.error for output in result.outputs), default=None)
+    if not (filled := reversal.changed_fills()):
+        return worst, culprits_of(result, step)
+    if result.outputs and all(output.passed for output in result.outputs):
+        return worst, []  # such as a key bias, which has no effect
+    fix = "Remove them, as with has_bias=False, or keep them out of the optimizer."
+    evidence = "The port trains numbers in {} that the reference does not have."
+    return worst, [culprit(name, "extra-parameter", evidence.format(name), fix) for name in filled]

@@ -113,7 +113,7 @@ class Rule:
         state["mean"] += (1 - self["alpha"]) * (gradient - state["mean"])
         root = self._root(state["square"] - self["centered"] * state["mean"] ** 2)
         state["buffer"] = self["momentum"] * state["buffer"] + gradient / root
-        return state["buffer"]
+        return np.asarray(state["buffer"])
 
     def _adagrad(self, state: dict[str, Array], gradient: Array, step: int) -> Array:
         state["square"] += gradient**2

@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-import parity
 from parity.comparison import compare
 from parity.errors import CheckpointError, ParityError, UsageError
 from parity.frameworks.trainer import Trainer, Updater
+from parity.gradient_comparison import compare_gradients
 from parity.harness.weights import NoMappingError
 from parity.migration.mapping import Rules
 from parity.report.sections import Block, Table
@@ -119,7 +119,7 @@ class _Run:
             return TrainingResult("training", name, "the models before the first step", culprits)
         plan.progress("comparing the optimizers")
         check = OptimizerCheck(pair, optimizers)
-        updates = check.run(name, plan.steps if plan.steps > _REPEATS else None).accepting(accept)
+        updates = check.run(name, None, plan.steps).accepting(accept)
         self._updaters = check.updaters
         self._train()
         judged = Judgement(*self._curves, plan.limits, plan.epoch)
@@ -238,7 +238,7 @@ class _Run:
         if not self._returned:
             batch = (plan.validation or plan.batches)[0]
             error, self._returned = there_and_back(pair, step, partial(self._compare, batch))
-            verdict = "differs" if self._returned else "agrees"
+            verdict = "differs" if self._returned else "not run" if error is None else "agrees"
             self._returns.append([str(step), "-" if error is None else f"{error:.1e}", verdict])
         if plan.checkpoint:
             plan.checkpoint(step)
@@ -333,13 +333,12 @@ class _Run:
 
     def _gradient_culprits(self) -> list[TrainingCulprit]:
         pair, batch = self._pair, self._plan.batches[0]
-        given = tuple(pair.objective.of(side, batch) for side in pair.sides)
+        given = pair.objective.of(pair.theirs, batch), pair.objective.of(pair.ours, batch)
+        feed: Any = batch.feed
         try:
             loss = given if pair.objective.given or pair.objective.own else None
             return culprits_of(
-                parity.compare_gradients(
-                    pair.reference, pair.port, batch.feed, loss=loss, **self._options
-                ),
+                compare_gradients(pair.reference, pair.port, feed, loss=loss, **self._options),
                 2,
             )
         except ParityError as error:

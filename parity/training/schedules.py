@@ -14,8 +14,8 @@ from parity.training.outcome import TrainingCulprit
 
 _LEAST, _MOST = 200, 10_000
 _ENDS = ("T_max", "total_steps", "num_training_steps")
-_EVENTS = ("total_iters", "step_size", "milestones", "_milestones", "T_0", "num_warmup_steps")
-_EVENTS += ("warmup_steps", "decay_steps")
+_EVENTS = ("total_iters", "step_size", "milestones", "_milestones", "T_0")
+_PHASES = ("num_warmup_steps", "warmup_steps", "decay_steps")
 _POINTS = 400
 
 
@@ -25,7 +25,11 @@ def horizon(theirs: Updater, ours: Updater) -> tuple[int, bool]:
     before = max(getattr(scheduler, "_milestones", None) or [0])
     ends = [end + before for end in _numbers(scheduler, _ENDS)]
     schedules = (scheduler, ours.recipe.scheduler, getattr(ours.optimizer, "learning_rate", None))
-    events = [3 * event for schedule in schedules for event in _numbers(schedule, _EVENTS)]
+    if not ends and type(schedules[2]).__name__ in ("CosineDecayLR", "PolynomialDecayLR"):
+        ends = list(_numbers(schedules[2], ("decay_steps",)))
+    events = [
+        3 * event for schedule in schedules for event in _numbers(schedule, _EVENTS + _PHASES)
+    ]
     steps = ours.length or max(ends, default=0) or max([_LEAST, *events])
     steps -= 0 if ours.length or not ends else getattr(scheduler, "last_epoch", 0)
     return min(max(steps, 1), _MOST), steps > _MOST
@@ -124,11 +128,11 @@ def schedule_culprit(due: Array, found: Array, where: str = "") -> TrainingCulpr
     )
 
 
-def rate_chart(due: Array, found: Array, parted: int | None) -> Chart:
+def rate_chart(due: Array, found: Array, culprit: TrainingCulprit | None) -> Chart:
     chosen = np.unique(np.linspace(0, len(due) - 1, _POINTS).astype(int))
     series = [
         Series(side, (chosen + 1.0).tolist(), rates[chosen].tolist())
         for side, rates in (("reference", due), ("port", found))
     ]
-    marks = [(float(parted), "they part")] if parted else []
+    marks = [(float(culprit.step), "they part")] if culprit and culprit.step else []
     return Chart("Learning rate", "step", "rate", series, marks=marks)
