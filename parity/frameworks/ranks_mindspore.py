@@ -23,21 +23,21 @@ from parity.frameworks.mindspore_side import MindSporeAdapter, to_numpy
 from parity.gradients.objective import Objective
 from parity.judging.source import Place, locate
 from parity.ranks.declaration import DataParallel, Divided, Pipeline
+from parity.ranks.joints import role_of
 from parity.ranks.loading import fitted
 from parity.ranks.mail import Seat
 from parity.ranks.reports import Blueprint, Portion, Stepped, Taped
 from parity.records import Array, Node
 from parity.runs.tape import record_tape
 
-
-def schedule() -> None:
-    """The scheduler stays in this call until the ranks have gone, and needs no card."""
-    ms.set_device("CPU")
-    communication.init()
+_AVERAGING = partial(nn.DistributedGradReducer, mean=True)
 
 
 def join(kind: str) -> None:
-    """MindSpore picks hccl, nccl or mccl by the device, and each rank's card by its local rank."""
+    """MindSpore picks hccl, nccl or mccl by the device, and each rank's card by its local rank.
+
+    The scheduler stays in this call until the ranks have gone.
+    """
     mindspore_side.use_device(Device.parse(kind))
     communication.init()
 
@@ -92,7 +92,7 @@ def tape_pass(
         with seat.at_home():
             state = blueprint.state
             cell = built(blueprint.build, blueprint.arguments, rank, ranks, state is not None)
-            own = way.weights(state, rank, ranks) if way.weights and state is not None else None
+            own = way.weights(dict(state or {}), rank, ranks) if way.weights else None
         if way.weights and not isinstance(own, Mapping):
             raise UsageError(f"The weights function returned {own!r:.40}. Return a dict of arrays.")
         port = _loaded(cell, own, rank, ranks)
@@ -174,7 +174,7 @@ def train_step(
 ) -> Stepped:
     with _emulating(blueprint) as emulated:
         with seat.at_home():
-            cell = built(blueprint.build, blueprint.arguments, seat.rank, seat.ranks, lazy=True)
+            cell = built(blueprint.build, blueprint.arguments, 0, 1, lazy=True)
         port = _loaded(cell, blueprint.state, 0, 1)
         learner = _Learner(port, way, portions[seat.rank])
         parameters = list(learner.parameters.values())
@@ -188,20 +188,11 @@ def train_step(
             with port.uncompiled():  # the loss is plain Python
                 port.perform(lambda: step(*learner.batch), what="the training step")
         else:
-            reducer = (way.reducer or _stock_reducer)(optimizer.parameters)
+            reducer = (way.reducer or _AVERAGING)(optimizer.parameters)
             port.perform(lambda: optimizer(tuple(reducer(gradients))), what="the gradient reducer")
         after = learner.by_name(parameters)
     places = _detach(port, {}, with_weights=False)
     return Stepped(port.root, places, port.device, sorted(emulated), local, before, after)
-
-
-def _stock_reducer(parameters: Any) -> Any:
-    return nn.DistributedGradReducer(parameters, mean=True, group=_world())
-
-
-def _world() -> str:
-    """The reducer's default was fixed at import, before the back end was known."""
-    return str(communication.GlobalComm.WORLD_COMM_GROUP)
 
 
 def gradients_alone(cell: Any, way: DataParallel, portion: Portion) -> dict[str, Array]:
@@ -221,7 +212,7 @@ def _detach(
     found: dict[Any, tuple[Place | None, Place | None]] = {}
     places = {}
     for node in port.parts:
-        key = (node.pattern, node.kind, node.parent and node.parent.kind)
+        key = (role_of(node), node.kind, node.parent and node.parent.kind)
         if key not in found:
             code = locate(node, takes.get(node), None, False)
             found[key] = code, code if node.builtin else locate(node, takes.get(node), None, True)
@@ -229,7 +220,7 @@ def _detach(
     for node in port.parts:
         node.kind = _namesake(tuple(base.__name__ for base in node.kind.__mro__[:-1]))
         for weight in node.weights:
-            weight.read = partial(np.asarray, weight.read().copy() if with_weights else ())
+            weight.read = partial(np.asarray, weight.read() if with_weights else ())
     return places
 
 

@@ -6,6 +6,7 @@ ranks' own. Its accumulated error is against the reference's mean over the same 
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -18,6 +19,7 @@ from parity.capture.inputs import Feed
 from parity.gradients.objective import Objective
 from parity.gradients.tolerance import Tolerance
 from parity.judging.measure import measure
+from parity.judging.source import Place
 from parity.pairing.outputs import align
 from parity.ranks import reductions
 from parity.ranks.batches import WRONG_PART, misled_rank, parts_of
@@ -134,7 +136,8 @@ class _Judge:
             verdicts = list(self._verdicts())
         charges = list(self._charges(verdicts))
         if self._way.split and (rank := misled_rank(subject.feed, self._parts)) is not None:
-            charges.insert(0, Charge(steps[0].root, rank, WRONG_PART, self._limits.own()))
+            limit, place = self._limits.own(), _written_at(self._way.split)
+            charges.insert(0, Charge(steps[0].root, rank, WRONG_PART, limit, place=place))
         problems = [
             Problem("structure", text)
             for output, text in mismatches.items()
@@ -184,12 +187,11 @@ class _Judge:
                 owner = self._owners[verdict.name]
                 whole = [node for node in lineage(owner) if causes[node, verdict.rank] == {cause}]
                 node = whole[-1] if whole else owner
-                path = None if node is not owner else self._counterparts(verdict.name)[0]
-                detail = (
-                    f"See {verdict.name}." if node is owner else "So it is for all its weights."
-                )
+                path = None if node is not owner else self._counterparts(verdict.name)[0] or None
+                detail = f"See {verdict.name}." if node is owner else "All its weights have this."
                 limit = self._limits.own(owner)
-                yield Charge(node, verdict.rank, cause, limit, verdict.own, path or None, detail)
+                place = _written_at(self._way.step or self._way.reducer)
+                yield Charge(node, verdict.rank, cause, limit, verdict.own, path, detail, place)
 
     def _unlike_one_process(self) -> Iterator[Charge]:
         from parity.frameworks.ranks_mindspore import gradients_alone
@@ -262,6 +264,14 @@ class _Judge:
             for name in sorted(found, key=lambda name: found[name].error)[-1:]:
                 limit = self._drift(self._owners[name])
                 yield Output(f"updated {name} on rank {rank}", found[name], limit)
+
+
+def _written_at(function: Any) -> Place | None:
+    """Where the user wrote a function, or the ``construct`` of a cell."""
+    function = getattr(function, "func", function)
+    code = getattr(inspect.unwrap(getattr(function, "construct", function)), "__code__", None)
+    is_theirs = str(getattr(function, "__module__", "")).startswith("mindspore.")
+    return None if is_theirs or not code else (code.co_filename, code.co_firstlineno)
 
 
 def _status(verdicts: list[_Verdict]) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from dataclasses import replace
 
 from parity.capture.inputs import Feed
@@ -45,6 +46,8 @@ def compare_case(case: Case, word: str, cluster: Cluster, settings: Settings) ->
     if isinstance(way, DataParallel) and not way.loss and declared.training:
         way = replace(way, loss=declared.training.loss)
     cluster.start()
+    if case.pretrained:
+        gc.collect()  # the records of the comparison before it hold both models
     with mindspore_side.fresh_state(), torch_side.one_thread(), emulating_if(settings.emulate):
         reference, cell, inputs = case.build_unloaded()
         mapping = case.load(reference, cell, inputs)

@@ -17,7 +17,6 @@ from parity.ranks.reports import Taped
 from parity.ranks.shards import Index
 from parity.ranks.subject import Subject
 from parity.ranks.verdict import Charge, culprits_of, environment_of
-from parity.records import Node
 from parity.result import Layer, Output, Problem, Result, Unpaired
 from parity.wording import some
 
@@ -52,9 +51,8 @@ def judge(name: str, subject: Subject, way: Divided, tapes: Sequence[Taped]) -> 
     ]
     charges = [charge for blame in blames for charge in blame.charges]
     charges += [Charge(node, rank, why, ACCUMULATED, detail=it) for node, rank, why, it in flaws]
-    order = {(n.path, r * staged): (r * staged, i) for r, t in enumerate(tapes)
-             for i, n in enumerate(_in_order(t))}  # fmt: skip
-    charges.sort(key=lambda charge: order[charge.node.path, charge.rank * staged])
+    orders = [{path: i for i, path in enumerate(_in_order(taped))} for taped in tapes]
+    charges.sort(key=lambda it: (it.rank * staged, orders[it.rank][it.node.path]))
     culprits = culprits_of(charges, tapes, apart=staged)
     mismatches = {name: text for free in frees for name, text in free.mismatches.items()}
     problems = [
@@ -97,9 +95,10 @@ def judge(name: str, subject: Subject, way: Divided, tapes: Sequence[Taped]) -> 
     )
 
 
-def _in_order(taped: Taped) -> list[Node]:
+def _in_order(taped: Taped) -> list[str]:
     """The cells in the order of their first calls, and then those that were never called."""
-    return list({**{t.node: None for t in taped.top.walk()}, **dict.fromkeys(taped.root.walk())})
+    nodes = [*(take.node for take in taped.top.walk()), *taped.root.walk()]
+    return list(dict.fromkeys(node.path for node in nodes))
 
 
 def _layers(

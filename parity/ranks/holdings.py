@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from parity.ranks.joints import Holding, Joint, Pairing, is_matrix
+from parity.ranks.mistakes import FUSED_SHARD
 from parity.ranks.shards import Piece, spans
 from parity.ranks.subject import Subject
 from parity.ranks.verdict import Cause
@@ -71,7 +72,7 @@ def coverage(pairing: Pairing, subject: Subject) -> tuple[list[Flaw], list[Weigh
         for node in tape.root.walk():
             for piece in (p for w in node.weights for p in pairing.pieces.get(w, ())):
                 held[marks[piece.source].digest].append((node, rank, piece))
-    biases = {w for use in pairing.uses if use.bias is not None for w in use.weights[1:]}
+    biases = {w for use in pairing.uses if any(map(is_matrix, use.weights)) for w in use.weights}
     flaws: list[Flaw] = []
     absent = []
     for weight, mark in {m.digest: (w, m) for w, m in marks.items() if w.required}.values():
@@ -114,10 +115,12 @@ def out_of_place(joints: list[Joint], ranks: int) -> Flaw | None:
         return None
     # Where two layers disagree, the numbers cannot tell which is right. Rank order does.
     holding, _ = odd[0]
-    pieces = [p for joint in joints for h in joint.holdings.values() if h.take is holding.take
-              for p in _cuts(h) or h.pieces[:1]]  # fmt: skip
+    alike = [h for joint in joints for h in joint.holdings.values() if h.take is holding.take]
+    pieces = [piece for each in alike for piece in _cuts(each) or each.pieces[:1]]
     told = " and ".join(dict.fromkeys(map(str, pieces)))
-    return holding.take.node, holding.rank, OUT_OF_PLACE, f"It has {told}."
+    is_fused = len({piece.source for piece in pieces}) > 1 and any(p.is_whole for p in pieces)
+    cause = FUSED_SHARD if is_fused else OUT_OF_PLACE
+    return holding.take.node, holding.rank, cause, f"It has {told}."
 
 
 def _cuts(holding: Holding) -> list[Piece]:

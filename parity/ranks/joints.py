@@ -79,7 +79,8 @@ class Joint:
     @property
     def label(self) -> tuple[str, ...]:
         """Equal for the same joint of every block."""
-        return (self.side, self.use.node.pattern if self.use else self.name)
+        cell = next(iter(self.holdings.values())).take.node
+        return self.side, role_of(self.use.node) if self.use else self.name, role_of(cell)
 
 
 class Uses:
@@ -204,6 +205,11 @@ class Pairing:
                 if len(arrays) == len(holdings) and not all(map(is_mask, arrays.values())):
                     joints.append(Joint(use, side, holdings, arrays))
         return joints
+
+
+def role_of(node: Node) -> str:
+    """Its path without the numbers of its containers. ``fc1`` and ``fc2`` stay apart."""
+    return ".".join("#" if name.isdigit() else name for name in node.path.split("."))
 
 
 def is_matrix(weight: Weight) -> bool:

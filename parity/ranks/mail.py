@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import marshal
 import os
 import pickle
 import time
@@ -9,6 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from types import CodeType
 from typing import Any, TypeVar
 
 import cloudpickle
@@ -19,10 +21,18 @@ Job = Callable[["Seat"], _Result]
 """What every rank runs."""
 
 
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, obj: Any) -> Any:
+        """cloudpickle would drop the file's name, which culprits and MindSpore's compiler need."""
+        if isinstance(obj, CodeType):
+            return marshal.loads, (marshal.dumps(obj),)
+        return super().reducer_override(obj)
+
+
 def put(path: Path, message: Any) -> None:
     partial = path.with_name(f"{path.name}.partial")
     with partial.open("wb") as file:
-        cloudpickle.dump(message, file)
+        _Pickler(file).dump(message)
     partial.replace(path)
 
 

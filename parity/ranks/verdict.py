@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from parity.environment import versions
+from parity.judging.source import Place
 from parity.ranks.reports import Report
 from parity.records import Node
 from parity.result import Bound, Culprit, Environment, Measurement, passing_limit
@@ -34,6 +35,8 @@ class Charge:
     found: Measurement | None = None
     reference_path: str | None = None
     detail: str = ""
+    place: Place | None = None
+    """The line to look at, if that is not the cell's."""
 
 
 def spell(ranks: Sequence[int]) -> str:
@@ -59,7 +62,7 @@ def _culprit(charges: list[Charge], reports: Sequence[Report]) -> Culprit:
     first = min(charges, key=lambda charge: (charge.rank, charge.found is None))
     cause, found = first.cause, first.found
     code, weights = reports[first.rank].places[first.node.path]
-    place = (cause.is_of_weights and weights) or code
+    place = first.place or (cause.is_of_weights and weights) or code
     error = first.limit.judged(found) if found else None
     where = f"It shows on {spell(ranks)}." if ranks[1:] else ""
     lines = (cause.evidence, f"{first.detail} {where}".strip(), cause.fix and f"Fix: {cause.fix}")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import faulthandler
+import gc
 import os
 import signal
 import sys
@@ -28,33 +29,40 @@ class _Files:
 
 
 def main(place: str, device: str) -> None:
-    from parity.frameworks.ranks_mindspore import afresh, join, schedule
+    from parity.frameworks.ranks_mindspore import join
 
     folder = Path(place)
     if os.environ["MS_ROLE"] == "MS_SCHED":
-        schedule()
+        join(device)
         return
     rank, ranks = int(os.environ["MS_NODE_ID"]), int(os.environ["MS_WORKER_NUM"])
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1, all_threads=False)
     put(folder / f"process-{rank}", os.getpid())
     join(device)
+    gc.freeze()  # or each collection goes through all of MindSpore
     finder = _Files()
     sys.meta_path.append(finder)
     for number in count():
         post = folder / f"job-{number}"
         home, sys.path[:], finder.files = get(post / "surroundings")
         print(f"{post.name} begins")
-        seat = Seat(rank, ranks, post, home)
-        try:
-            with seat.at_home():
-                job = get(post / "job")
-            (post / f"begun-{rank}").touch()
-            with afresh():
-                put(post / f"result-{rank}", job(seat))
-        except Exception as error:
-            traceback.print_exception(error.__cause__ or error)
-            is_ours = isinstance(error, ParityError)
-            message = str(error) if is_ours else f"{summarise(error)}\n{origin(error)}".strip()
-            is_usage = is_ours and not isinstance(error, ModelError)
-            put(post / f"raised-{rank}", Raised(message, is_usage))
+        _work(Seat(rank, ranks, post, home))
+        gc.collect()  # a model's records refer to one another, and would linger
+
+
+def _work(seat: Seat) -> None:
+    from parity.frameworks.ranks_mindspore import afresh
+
+    try:
+        with seat.at_home():
+            job = get(seat.folder / "job")
+        (seat.folder / f"begun-{seat.rank}").touch()
+        with afresh():
+            put(seat.folder / f"result-{seat.rank}", job(seat))
+    except Exception as error:
+        traceback.print_exception(error.__cause__ or error)
+        is_ours = isinstance(error, ParityError)
+        message = str(error) if is_ours else f"{summarise(error)}\n{origin(error)}".strip()
+        is_usage = is_ours and not isinstance(error, ModelError)
+        put(seat.folder / f"raised-{seat.rank}", Raised(message, is_usage))
