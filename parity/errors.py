@@ -13,6 +13,7 @@ _NO_KERNEL = re.compile(
     r"|Create kernelmod for op (\w+) failed"
     r"|Select \w+ (?:operator|op) ?\[([\w/-]+)\] fail"
     r"|Not found op (\w+) on device"
+    r"|For (\w+), inputs shape cannot be broadcast on CPU"
     r"|Unsupported op \[(\w+)\]"
     r"|Can ?not select a valid kernel info for \[([\w/-]+)\]"
     r"|(aclnn\w+) (?:or \w+ )?not in "

@@ -13,6 +13,7 @@ from mindspore.mint.nn.functional import gelu
 import parity
 from parity.emulation import ledger
 from parity.errors import lacking_kernel
+from parity.frameworks import mindspore_side
 from tests import documented
 
 CALLS = """
@@ -80,6 +81,9 @@ m.baddbmm(x[:, :, :3], x, x.permute(0, 2, 1), beta=0.5, alpha=2)
 m.linalg.norm(x, dim=-1)
 m.round(x, decimals=1)
 m.erfinv(x.tanh() * 0 + 0.3)
+m.div(ids * 7, 2, rounding_mode="trunc")
+x[0].scatter(1, ids, 2.0)
+x[:, None, :, :1] @ v.reshape(1, 1, 1, 4)
 x.clone()
 x.var(dim=1)
 x.repeat(2, 1, 2)
@@ -265,6 +269,24 @@ def test_a_row_of_minus_infinity_spoils_no_other_row():
     scores[0] = -np.inf
     with parity.emulate_missing_kernels():
         assert (mint.softmax(ms.Tensor(scores), -1).asnumpy()[1:] == 0.25).all()
+
+
+def test_exp_log_and_tanh_are_replaced_where_they_are_inexact():
+    x = np.linspace(1, 6, 50, dtype=np.float32)
+    with parity.emulate_missing_kernels() as emulated:
+        mint.exp(ones(2) * 0)
+        assert not emulated
+        for name in ("exp", "log", "tanh"):
+            exact = getattr(np, name)(x.astype(float))
+            np.testing.assert_allclose(getattr(mint, name)(ms.Tensor(x)).asnumpy(), exact, 5e-7)
+    assert "Tanh" in emulated
+
+
+def test_an_initialiser_may_set_a_parameters_data():
+    with parity.emulate_missing_kernels():
+        layer = mindspore_side.built_lazily(lambda: mint.nn.Linear(2, 2))
+        layer.bias.data.set_data(ones(2))
+    assert layer.bias.asnumpy().tolist() == [1, 1] and not hasattr(layer.bias.data, "set_data")
 
 
 def test_gradients_that_cannot_be_right_are_refused():

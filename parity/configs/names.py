@@ -78,6 +78,8 @@ def meanings(names: Collection[str]) -> dict[str, str]:
     found = {name: meaning(name) for name in names}
     if "hidden_dim" in found and "dim" in found:  # as in DistilBERT and Meta's Llama
         found["hidden_dim"] = "intermediate_size"
+    if "num_blocks" in found and [*found.values()].count("num_hidden_layers") > 1:
+        found["num_blocks"] = "num_blocks"  # those of a paged cache
     return found
 
 

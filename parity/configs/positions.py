@@ -19,7 +19,9 @@ _BANDED = 46
 _ORIGINAL = "original_max_position_embeddings"
 _LENGTH = re.compile(r"^(max_position_embeddings|max_(source|target)_positions|n_ctx)$")
 _WINDOW = re.compile(r"^(sliding_window|attention_chunk_size)$")
-_EVEN_WINDOW = re.compile(r"^(local_attention|attention_window|window_size|local_radius)$")
+_EVEN_WINDOW = re.compile(
+    r"^(local_attention|attention_window|window_size|local_radius|(mamba_)?chunk_size)$"
+)
 _RELATIVE = {"relative_attention_num_buckets": 12, "relative_attention_max_distance": 17}
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import inspect
 import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -123,7 +124,8 @@ def saved_fields(config: Any) -> Fields:
 def require_whole_heads(config: Any, source: Source, written: Fields | None = None) -> None:
     fields = dict(vars(config))
     if written is not None and "head_dim" not in written:
-        declared = getattr(type(config), "head_dim", None)
+        parameter = inspect.signature(type(config).__init__).parameters.get("head_dim")
+        declared = parameter.default if parameter else getattr(type(config), "head_dim", None)
         fields["head_dim"] = declared and fields.get("head_dim")  # else it was rounded down
     _require_whole_heads(fields, source)
     for name, part in parts_of(config).items():

@@ -177,6 +177,8 @@ class _Translator:
             value = _like(default, self.dtype or value or "float32")
         elif value is None and sense in FEATURES and default in _OFF:
             value = default
+        elif value is None and sense.endswith("_token_id") and _needs_number(kind, default):
+            return Target(path, default, default, how="default")
         elif value is None and (usual := implied(own or sense, fields)) is not UNKNOWN:
             value = usual
         elif not origin and default is REQUIRED:
@@ -262,6 +264,11 @@ class _Translator:
                 for path, value in self.values.items()
                 if path.startswith(f"{source}{name}.")
             ]
+
+
+def _needs_number(kind: type, default: Any) -> bool:
+    """Outside transformers, a class whose default is a number seldom copes with None."""
+    return type(default) is int and not is_config_class(kind)
 
 
 def _is_dtype(value: Any) -> bool:

@@ -16,6 +16,9 @@ from parity.frameworks import emulation_bridge, emulation_meanings
 from parity.frameworks.emulation_bridge import EXECUTOR
 
 _HALVES = (ms.float16, ms.bfloat16)
+_TRUNCATING = 1
+_APPROXIMATED = {"Exp": np.exp, "Log": np.log, "Tanh": np.tanh}
+_ROUNDING, _TINY = 5e-7, 1e-30
 
 
 @contextmanager
@@ -44,12 +47,16 @@ def _run(
     name: str, launch: Callable[[Any], Any], arguments: Any, attributes: dict[str, Any] | None
 ) -> Any:
     if not _gets_wrong(name, arguments):
+        lacks_dtype = False
         try:
             result = launch(arguments)
             EXECUTOR.sync()
-            return result
-        except (RuntimeError, TypeError) as error:
-            if not lacking_kernel(error):
+            if not _is_inexact(name, arguments, result):
+                return result
+        except (RuntimeError, TypeError, ValueError) as error:
+            # On a CPU this one miscounts some axes of length 1. torch refuses a real misfit too.
+            is_miscounted = name == "MatMulExt" and "must be equal" in str(error)
+            if not lacking_kernel(error) and not is_miscounted:
                 raise
             dtypes = {t.dtype for _, t in trees.leaves(arguments, ms.Tensor) if _is_float(t)}
             lacks_dtype = "data type" in str(error).lower()
@@ -70,12 +77,23 @@ def _gets_wrong(name: str, arguments: Any) -> bool:
     """Where the CPU has a kernel, but not one that does all that Ascend's does."""
     if name == "SoftplusExt":  # it has no backward kernel
         return emulation_bridge.is_recording() and _on_cpu()
+    if name.startswith("DivMod") and not _is_float(arguments[0]):  # it cannot truncate integers
+        return arguments[2] == _TRUNCATING and _on_cpu()
     if name == "Round":
         return bool(arguments[1:] and arguments[1]) and _on_cpu()
     if name == "Softmax" and arguments[0].dtype == ms.float32 and _on_cpu():
         scores = arguments[0].asnumpy()  # a row of -inf would spoil the rows after it
         return bool(scores.size and scores.ndim and np.isneginf(scores.max(-1)).any())
     return False
+
+
+def _is_inexact(name: str, arguments: Any, result: Any) -> bool:
+    """A port makes tables and bucket numbers with these, where the error would be its fault."""
+    if name not in _APPROXIMATED or result.dtype != ms.float32 or not _on_cpu():
+        return False
+    with np.errstate(all="ignore"):
+        exact = _APPROXIMATED[name](arguments[0].asnumpy().astype(np.float64))
+        return bool((np.abs(result.asnumpy() - exact) > _ROUNDING * np.abs(exact) + _TINY).any())
 
 
 def _on_cpu() -> bool:

@@ -83,6 +83,7 @@ def _writing(entry: Entry) -> Entry:
 
     def enter(target: Any, *given: Any, **named: Any) -> Any:
         is_partial = bridge.is_partial_view(target)
+        given = tuple(map(_whole, given))
         if not is_partial and (entry is bridge.COPY or not bridge.is_recording()):
             return entry(target, *given, **named)
         value = tracking(target.clone(), *given, **named)
@@ -94,6 +95,14 @@ def _writing(entry: Entry) -> Entry:
         return bridge.write(target, value)
 
     return enter
+
+
+def _whole(operand: Any) -> Any:
+    """MindSpore would copy a view too, with a warning."""
+    if isinstance(operand, list):
+        return list(map(_whole, operand))
+    is_view = isinstance(operand, ms.Tensor) and bridge.is_partial_view(operand)
+    return operand.contiguous() if is_view else operand
 
 
 def _listed(entry: Entry) -> Entry:

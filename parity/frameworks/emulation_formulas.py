@@ -131,6 +131,15 @@ def _max_unpool(indices: Any, output_size: Any, **rest: Any) -> Any:
     return functional.max_unpool2d(indices=indices.long(), output_size=size, **rest)
 
 
+def _scatter(input: Any, dim: int, index: Any, src: Any, reduce: str) -> Any:
+    how = {} if reduce == "none" else {"reduce": reduce}
+    return input.scatter(dim, index.long(), src, **how)
+
+
+def _batched_product(x: Any, y: Any, transpose_a: bool, transpose_b: bool) -> Any:
+    return (x.mT if transpose_a else x) @ (y.mT if transpose_b else y)
+
+
 def _filled(size: Any, fill_value: Any, dtype: Any) -> Any:
     return torch.as_tensor(fill_value, dtype=dtype).expand(size)
 
@@ -140,6 +149,7 @@ FORMULAS: dict[str, Callable[..., Any]] = {
     "AdaptiveAvgPool2DExt": _adaptive(functional.adaptive_avg_pool2d),
     "AdaptiveAvgPool3DExt": _adaptive(functional.adaptive_avg_pool3d),
     "AddRmsNorm": _add_rms_norm,
+    "BatchMatMul": _batched_product,
     "BatchNormExt": _batch_norm,
     "DropoutExt": _dropout,
     "Dropout2dExt": functional.dropout2d,
@@ -157,6 +167,8 @@ FORMULAS: dict[str, Callable[..., Any]] = {
     "OneHotExt": _one_hot,
     "RmsNorm": _rms_norm,
     "RotaryPositionEmbedding": _rotary,
+    "Scatter": _scatter,
+    "ScatterValue": _scatter,
     "Softmax": lambda input, axis: torch.softmax(input, *axis),
     "Swiglu": _swiglu,
     "Unique2": lambda input, **rest: _ATEN._unique2(input, **rest),

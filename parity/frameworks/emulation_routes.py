@@ -19,6 +19,7 @@ from mindspore.ops.auto_generate import gen_ops_prim as operators
 
 from parity.emulation import ledger
 from parity.frameworks.emulation_entries import replaced, wrapped_entries
+from parity.frameworks.mindspore_side import data_through
 
 Method = Callable[..., Any]
 
@@ -144,6 +145,19 @@ def _assigns_item(code: CodeType, offset: int) -> bool:
     return next(stores, None) in ("STORE_SUBSCR", "STORE_SLICE")
 
 
+def _settable(parameter: Any, read: Callable[[], Any]) -> Any:
+    """``data`` used to be the parameter itself, and initialisers still call its ``set_data``."""
+
+    def set_data(*given: Any, **named: Any) -> Any:
+        ledger.note("Tensor.set_data")
+        return parameter.set_data(*given, **named)
+
+    data = read()
+    if data is not parameter:
+        data.set_data = set_data
+    return data
+
+
 @contextmanager
 def as_on_ascend() -> Iterator[None]:
     if ms.get_context("device_target") == "Ascend" or ledger.is_emulating():
@@ -151,6 +165,7 @@ def as_on_ascend() -> Iterator[None]:
         return
     changes = [
         *wrapped_entries(),
+        (ms.Parameter, "data", data_through(_settable)),
         *((tensor_method, name, route) for name, route in _REFUSED.items()),
         *((tensor_method, n, _either(getattr(tensor_method, n), *r)) for n, r in _OLDER.items()),
         *((ms.Tensor, name, route) for name, route in _IN_PLACE.items()),

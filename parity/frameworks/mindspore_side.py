@@ -14,6 +14,7 @@ from functools import cache, partial
 from pathlib import Path
 from types import FrameType
 from typing import Any
+from unittest.mock import patch
 
 import mindspore as ms
 import numpy as np
@@ -115,9 +116,37 @@ def forget_operators() -> None:
 
 @contextmanager
 def uninitialised() -> Iterator[None]:
-    """Build cells without drawing the random weights that loading would replace."""
-    with no_init_parameters():
+    """Build cells without drawing the random weights that loading would replace.
+
+    A parameter gets its values once its ``data`` is asked for, or what is written there is lost.
+    """
+
+    def prepared(parameter: Any, read: Callable[[], Any]) -> Any:
+        parameter.init_data()
+        return read()
+
+    with no_init_parameters(), patch.object(ms.Parameter, "data", data_through(prepared)):
         yield
+
+
+def built_lazily(build: Callable[[], Any]) -> Any:
+    """A cell that is `uninitialised`, unless its constructor works on its weights."""
+    with suppress(Exception), uninitialised():
+        return build()
+    with patch.object(ms.Parameter, "init_param", True, create=True):
+        return build()
+
+
+def _initialise_rest(cell: Any) -> None:
+    """``init_parameters_data`` trips over a parameter that has been set to None."""
+    if any(parameter.has_init for parameter in cell.get_parameters()):
+        cell.init_parameters_data()
+
+
+def data_through(give: Callable[[Any, Callable[[], Any]], Any]) -> property:
+    """A stand-in for ``Parameter.data``. ``give`` gets the parameter, and the way to read it."""
+    data = inspect.getattr_static(ms.Parameter, "data")
+    return property(lambda held: give(held, partial(data.__get__, held)), data.__set__)
 
 
 def load_state(cell: Any, state: Mapping[str, Array]) -> None:
@@ -149,7 +178,7 @@ def load_state(cell: Any, state: Mapping[str, Array]) -> None:
         )
     for name in state.keys() - unknown:
         _store(aliases[name], state[name])
-    cell.init_parameters_data()
+    _initialise_rest(cell)
 
 
 def _end_mixed_precision(error: BaseException | None) -> None:
@@ -258,7 +287,7 @@ class MindSporeAdapter(Adapter):
                     tensor.copy_(self.from_numpy(array, entry.dtype))
                     continue
             _store(tensor, array)
-        self.model.init_parameters_data()
+        _initialise_rest(self.model)
 
     def call_site(self) -> tuple[str, int] | None:
         """The line of the user's code that is calling a cell now."""

@@ -14,6 +14,7 @@ from os import PathLike
 from pathlib import Path
 
 from parity.configs.reading import is_config, quietly
+from parity.emulation.emulating import emulating_if
 from parity.errors import UsageError
 from parity.frameworks import mindspore_side, torch_side
 from parity.fuzzing.counterexamples import as_found, investigate
@@ -90,6 +91,7 @@ def _session(
     settings = settings or Settings.parse("cpu", "cpu", ())
     with ExitStack() as undo:
         undo.enter_context(torch_side.one_thread())
+        undo.enter_context(emulating_if(settings.emulate))
         undo.enter_context(quietly() if is_config(port.config) else nullcontext())
         if not gc.get_freeze_count():  # or the cases' garbage sets off collections of everything
             gc.freeze()

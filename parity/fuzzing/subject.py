@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterable
-from contextlib import nullcontext
 from dataclasses import replace
 from fnmatch import fnmatchcase
+from functools import partial
 from typing import Any
 
 from parity import trees
@@ -72,8 +72,9 @@ class Subject:
 
     def port(self, config: Any) -> MindSporeAdapter:
         own = port_config_of(self.declared, config)
-        with nullcontext() if self.declared.weights is None else mindspore_side.uninitialised():
-            return MindSporeAdapter(self.declared.port(*[own] * (own is not None)))
+        build = partial(self.declared.port, *[own] * (own is not None))
+        is_loaded = self.declared.weights is not None
+        return MindSporeAdapter(mindspore_side.built_lazily(build) if is_loaded else build())
 
     def feed(
         self, config: Any, theirs: TorchAdapter, values: Values

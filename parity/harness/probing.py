@@ -59,8 +59,8 @@ class Probe:
         reads: set[str] = set()
         try:
             config = port_config_of(self._port, copy.deepcopy(reference_config))
-            with watching(config) as reads, mindspore_side.uninitialised():
-                self._port.port(config)
+            with watching(config) as reads:
+                mindspore_side.built_lazily(lambda: self._port.port(config))
         except ConfigError:
             raise
         except Exception as error:

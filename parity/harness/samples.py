@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from parity.records import Array
 _BATCH = 3
 _DECODER_LENGTH = 11
 _IGNORED = -100
+_MAIN = ("input_ids", "pixel_values", "input_values")
 
 
 def stock_inputs(
@@ -22,20 +24,25 @@ def stock_inputs(
 ) -> dict[str, Array]:
     """Text, and the image, sound or decoder ids that the reference asks for, seeded."""
     rng = np.random.default_rng(1)
-    main = getattr(reference, "main_input_name", "input_ids")
+    main = _main_input(reference)
     inputs: dict[str, Array] = {}
     if takes_text(config, reference):
         words = getattr(config, "text_config", None) if not hasattr(config, "vocab_size") else None
         words = words or config
         inputs = tokenized(text, words, tokenizer) if tokenizer else seeded_tokens(text, words)
+        if not _takes(reference, "attention_mask"):
+            del inputs["attention_mask"]
     batch = len(inputs["input_ids"]) if inputs else _BATCH
     if main == "pixel_values" or _is_two_towers(config):
-        inputs["pixel_values"] = rng.standard_normal((batch, *_image_shape(config)), np.float32)
+        frames = [config.num_frames] if hasattr(config, "num_frames") and not inputs else []
+        shape = (batch, *frames, *_image_shape(config))
+        inputs["pixel_values"] = rng.standard_normal(shape, np.float32)
     elif main == "input_features" and not inputs:
         shape = (batch, config.num_mel_bins, 2 * config.max_source_positions)
         inputs[main] = rng.standard_normal(shape, np.float32)
     elif main == "input_values":
-        inputs[main] = rng.standard_normal((batch, 6400), np.float32)
+        channels = [config.audio_channels] if hasattr(config, "audio_channels") else []
+        inputs[main] = rng.standard_normal((batch, *channels, 6400), np.float32)
     if getattr(config, "is_encoder_decoder", False) and all(
         _names(model, method, "decoder_input_ids")
         for model, method in ((reference, "forward"), (port, "construct"))
@@ -49,8 +56,30 @@ def stock_inputs(
     return inputs
 
 
+def _main_input(reference: Any) -> str:
+    """The towers of some models inherit the name from the whole, and do not take it."""
+    named = str(getattr(reference, "main_input_name", "input_ids"))
+    parameters = _parameters(reference)
+    return named if named in parameters else next((n for n in _MAIN if n in parameters), named)
+
+
+def _takes(reference: Any, name: str) -> bool:
+    parameters = _parameters(reference).values()
+    return not parameters or any(p.name == name or p.kind is p.VAR_KEYWORD for p in parameters)
+
+
+def _parameters(reference: Any) -> Mapping[str, inspect.Parameter]:
+    try:
+        return inspect.signature(reference.forward).parameters
+    except (AttributeError, TypeError, ValueError):  # TorchScript methods have no signature
+        return {}
+
+
 def takes_text(config: Any, reference: Any) -> bool:
-    main = getattr(reference, "main_input_name", "input_ids")
+    main = _main_input(reference)
+    ids = _parameters(reference).get("input_ids")
+    if ids and ids.default is ids.empty:
+        return True
     if main == "input_features":
         return not (hasattr(config, "num_mel_bins") and hasattr(config, "max_source_positions"))
     return main not in ("pixel_values", "input_values") or _is_two_towers(config)
@@ -72,7 +101,7 @@ def labels_for(config: Any, reference: Any, inputs: dict[str, Array], batch: int
     labels = rng.integers(0, config.num_labels, ids.shape) if tags else ids.astype(np.int64)
     if "decoder_input_ids" in inputs:
         labels = np.roll(labels, -1, axis=1)
-    elif (padding := inputs["attention_mask"] == 0).any():
+    elif (padding := inputs.get("attention_mask", np.ones(1)) == 0).any():
         labels[padding] = _IGNORED
         labels[:, 1:][padding[:, :-1]] = _IGNORED  # a causal model predicts these from padding
     labels[:, 3::4] = _IGNORED

@@ -8,7 +8,14 @@ from collections.abc import Collection, Iterable, Mapping
 from itertools import takewhile
 
 from parity.matching.arranging import bias_for, followed_by
-from parity.matching.names import across_layers, are_namesakes, in_layer, unlikeness, vector_role
+from parity.matching.names import (
+    across_layers,
+    are_namesakes,
+    in_layer,
+    is_same_name,
+    unlikeness,
+    vector_role,
+)
 from parity.matching.roles import is_wide, role_of
 from parity.matching.shapes import fits, squeezed
 from parity.matching.uses import Survey
@@ -134,6 +141,7 @@ class Leftovers:
         """The likeliest, and those that are not clearly less so."""
         free = [other for other in self._free if _suits(entry, other)]
         free = [other for other in free if are_namesakes(entry.name, other.name)] or free
+        free = [other for other in free if is_same_name(entry.name, other.name)] or free
         if mated := [other for other in free if self._are_mates(entry, other)]:
             free = mated
         elif not entry.trainable:  # the port may have computed it
@@ -166,6 +174,8 @@ class Leftovers:
 
     def _is_contested(self, entry: Entry, source: Source) -> bool:
         other = self._theirs[source.names[0]]
+        if is_same_name(entry.name, other.name):
+            return False
         mine = unlikeness(entry.name, other.name)
         kind = self._our_kinds[entry.name]
         is_placed = bool(self._in_same_block(entry, [other]))

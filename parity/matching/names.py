@@ -56,6 +56,11 @@ def in_torch(name: str) -> str:
     return _LEAF.sub(lambda leaf: _TORCH_LEAVES.get(leaf[0], "weight"), name)
 
 
+def is_same_name(ours: str, theirs: str) -> bool:
+    """Under a path of some depth, where that is no coincidence."""
+    return in_torch(ours) == in_torch(theirs) and ours.count(".") > 1
+
+
 def are_namesakes(ours: str, theirs: str) -> bool:
     """Whether they are one name, but for a prefix such as a task head adds."""
     short, long = sorted((in_torch(ours), in_torch(theirs)), key=len)

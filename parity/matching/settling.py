@@ -11,11 +11,11 @@ from parity.matching.course import Progress
 from parity.matching.decisions import Decision
 from parity.matching.exchanges import undo_exchanges
 from parity.matching.leftovers import CLEARLY_NEARER, Leftovers
-from parity.matching.names import across_layers, projection, unlikeness
+from parity.matching.names import across_layers, is_same_name, projection, unlikeness
 from parity.matching.roles import is_matrix, role_of
 from parity.matching.uses import Survey
 from parity.matching.walk import Walk
-from parity.migration.sources import KEEP, Source
+from parity.migration.sources import KEEP, Source, Term
 from parity.records import Entry
 from parity.wording import sentences
 
@@ -51,6 +51,7 @@ def settle(
     Leftovers(blank, theirs, survey, sources, unseen_only=True).place()
     was_run = not blank.keys() & sources.keys()
     sources = blank | sources
+    sources |= _by_name_alone([e for e in blank if sources[e] == KEEP], theirs, sources)
     read = {name for source in sources.values() for name in source.names}
     spare = [entry for entry in theirs if entry.name not in read and entry.floating]
     head = _task_head(survey, walk, sources, forced)
@@ -95,6 +96,20 @@ def settle(
     sources = {entry: sources[entry] for entry in ours}
     trouble = _first_trouble(walk) * was_run
     return Finding(sources, not trouble, trouble + sentences(notes), sentences(surprises))
+
+
+def _by_name_alone(
+    ours: Iterable[Entry], theirs: Collection[Entry], sources: Mapping[Entry, Source]
+) -> dict[Entry, Source]:
+    """The port read these, and no layout of the search fits: stacked experts, say."""
+    read = {name for source in sources.values() for name in source.names}
+    return {
+        entry: Source((Term(other.name),))
+        for entry in ours
+        for other in theirs
+        if other.name not in read and other.shape == entry.shape
+        if is_same_name(entry.name, other.name)
+    }
 
 
 def _first_trouble(walk: Walk) -> list[str]:
@@ -179,4 +194,6 @@ def _message(lines: list[str], walk: Walk) -> str:
         'rules={"port name": "reference name"}. The rule "keep()" leaves a weight unloaded.'
     )
     head = f"{len(lines)} of the port's weights cannot be settled, so none was loaded:"
-    return "\n  ".join([head, *shown]) + f"\n{walk.error or advice}"
+    if walk.error:  # the candidates are only what the pass had not come to
+        return f"{walk.error}\nUntil the port runs, {head.removesuffix(':')}."
+    return "\n  ".join([head, *shown]) + f"\n{advice}"

@@ -1,0 +1,1 @@
+"""Comparing every architecture of a library that mirrors transformers."""

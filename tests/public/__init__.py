@@ -1,0 +1,1 @@
+"""Ports that others wrote. Each file is skipped where its library is not installed."""
