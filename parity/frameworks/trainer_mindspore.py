@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import logging
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -26,6 +27,7 @@ from parity.training.declaration import Recipe
 
 _EXECUTOR = ms.common.api._pynative_executor
 _RUNS = count()
+_LARGE = 1 << 22
 _HOMES = {"experimental.optim": optim, "mint.optim": mint.optim, "nn": nn}
 _LABELS = {"i": "int32", "u": "int32", "f": "float32"}
 _SETTINGS = {
@@ -37,6 +39,14 @@ _SETTINGS = {
     "decay": "alpha",
 }
 """The attributes of the optimizers in ``nn``, with torch's names for them."""
+
+
+class AdamW(optim.AdamW):
+    """The same, uncompiled: its graph would hold about ten copies of all weights."""
+
+    def construct(self, gradients: Any) -> Any:
+        with compiling.uncompiled():
+            return super().construct(gradients)
 
 
 class MindSporeUpdater(Updater):
@@ -145,7 +155,7 @@ class MindSporeTrainer(Trainer):
             _EXECUTOR.clear_res()  # a backward graph cached for other shapes may be wrong
             undo.enter_context(compiling.in_mode("pynative"))
             undo.enter_context(compiling.graphs_forgotten(parts))
-            undo.enter_context(_without_deprecations())
+            undo.enter_context(_without_own_warnings())
             undo.enter_context(self.adapter.held(0))
             for part in parts:
                 undo.callback(setattr, part, "_phase", part._phase)
@@ -175,7 +185,9 @@ class MindSporeTrainer(Trainer):
             part._phase = f"{'train' if training else 'predict'}_{self._suffix}"
 
     def _default_optimizer(self) -> Any:
-        return optim.AdamW(list(self.trainable().values()), DEFAULT_RATE)
+        weights = list(self.trainable().values())
+        is_large = sum(tensor.size for tensor in weights) > _LARGE
+        return (AdamW if is_large else optim.AdamW)(weights, DEFAULT_RATE)
 
     def _updater(self, recipe: Recipe) -> Updater:
         return MindSporeUpdater(recipe, self._is_flag_on)
@@ -257,11 +269,11 @@ def _compiled(cell: Any) -> Any:
 
 
 @contextmanager
-def _without_deprecations() -> Iterator[None]:
-    """MindSpore's optimizers call its own deprecated functions, which warn for each parameter."""
+def _without_own_warnings() -> Iterator[None]:
+    """MindSpore warns of its own optimizers' code, for each parameter or with all gradients."""
 
     def is_news(record: logging.LogRecord) -> bool:
-        return "is deprecated from version" not in record.getMessage()
+        return not re.search("is deprecated from version|^Constant value", record.getMessage())
 
     logger = ms.log._get_logger()
     logger.addFilter(is_news)

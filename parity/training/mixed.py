@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from parity import trees
 from parity.capture.inputs import Inputs
 from parity.comparison import compare
 from parity.errors import ModelError, UsageError
@@ -153,10 +154,16 @@ class _Check:
             with adapter.uncompiled(), adapter.held(0):
                 yield MindSporeTrainer(adapter)
 
-    def _forward(self, side: Trainer, keeps: bool = False) -> _Pass:
+    def _forward(self, side: Trainer, keeps: bool = False, like: _Pass | None = None) -> _Pass:
+        from parity.frameworks.mixing_mindspore import LevelError
+
         adapter, objective = side.adapter, self._pair.objective
         watch = Watch(adapter, _path_of, keeps)
         result = adapter.run(self._batch.feed.for_model(adapter), watch)
+        shapes = {slot: tuple(t.shape) for slot, t in trees.leaves(result, adapter.tensor_type)}
+        for output, due in zip(objective.outputs, like.outputs if like else (), strict=False):
+            if (shape := shapes.get(output.slots["port"], "nothing")) != due.shape:
+                raise LevelError(f"the output {output.name} becomes {shape}, from {due.shape}.")
         loss = adapter.perform(partial(objective.of(side, self._batch), result), what="its loss")
         outputs = [adapter.to_numpy(each.of(adapter, result)).copy() for each in objective.outputs]
         return _Pass(watch, outputs, adapter.to_numpy(loss).item())
@@ -194,7 +201,7 @@ class _Check:
         ]
         try:
             with self._mixed(level) as ours:
-                half = self._forward(ours, keeps=True)
+                half = self._forward(ours, keeps=True, like=self._full)
                 self._dtypes.append((row[0], half.watch.dtypes))
                 row[1] = f"{(error := self._error(self._full, half)):.1e}"
                 culprit = self._backward(ours, row) if error <= self._limits[0] else None

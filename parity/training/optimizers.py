@@ -69,6 +69,7 @@ class OptimizerCheck:
     def __init__(self, pair: Pair, optimizers: Any) -> None:
         given = (None, None) if optimizers is None else two(optimizers, "optimizers")
         self._pair = pair
+        self._probes = PROBE_STEPS if optimizers else 2  # parity's own have no settings to differ
         self.updaters: list[Any] = [s.updater(g) for s, g in zip(pair.sides, given, strict=True)]
         self._theirs, self._ours = self.updaters
         self._notes: list[str] = []
@@ -81,7 +82,7 @@ class OptimizerCheck:
         if not links:
             raise UsageError("The two optimizers hold no weight in common. Check their parameters.")
         rates = self._rates(steps, least, culprits)
-        self._samples = Samples(links, min(PROBE_STEPS, len(rates[0])))
+        self._samples = Samples(links, min(self._probes, len(rates[0])))
         groups = [
             self._samples.groups(*side) for side in zip(pair.sides, self.updaters, strict=True)
         ]

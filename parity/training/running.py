@@ -30,6 +30,7 @@ from parity.training.returning import there_and_back
 from parity.wording import some
 
 _REPEATS = 10
+_UPDATING = ("optimizer", "clipping")
 _NUDGE = 1e-6
 """About the error of a right port's layers."""
 
@@ -124,22 +125,19 @@ class _Run:
         self._train()
         judged = Judgement(*self._curves, plan.limits, plan.epoch)
         pair.reset()
-        culprits = updates.culprits
-        if judged.gaps[0] > judged.tight and not any(
-            c.cause == "frozen-statistics" for c in culprits
-        ):
-            culprits = [
-                *self._first_step(judged),
-                *(c for c in culprits if c.cause != "unknown" or c.path == "optimizer"),
-            ]
-        else:
-            culprits = [*culprits, *self._returned * (judged.is_finite or not culprits)]
+        culprits = list(updates.culprits)
+        is_frozen = any(culprit.cause == "frozen-statistics" for culprit in culprits)
+        if judged.gaps[0] > judged.tight and not is_frozen:
+            # A wrong forward pass moves the running statistics after it, in no known way.
+            own = [c for c in culprits if c.cause != "unknown" or c.path in _UPDATING]
+            culprits = [*self._first_step(judged), *own]
+        elif judged.is_finite or not culprits:
+            culprits += self._returned
         if judged.broken and not culprits:
             judged, culprits = self._later_steps(judged)
-        notes = [
-            *updates.notes,
-            *[judged.complaints] * any(c.path != "loss" for c in culprits if judged.broken),
-        ]
+        notes = list(updates.notes)
+        if judged.broken and all(culprit.path != "loss" for culprit in culprits):
+            notes.append(judged.complaints)
         adapter = pair.ours.adapter
         mode = (
             "compiled, with the loss in PyNative" if pair.ours.mode == "graph" else pair.ours.mode
