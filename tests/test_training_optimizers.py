@@ -177,3 +177,61 @@ def test_misuse_is_told(optimizers, words):
     models = tagger()
     with pytest.raises(parity.ParityError, match=words):
         parity.compare_optimizers(*models, IDS, optimizers(*models))
+
+
+def chained(schedulers, optimizer):
+    phases = [
+        schedulers.LinearLR(optimizer, 0.1, 1.0, 4),
+        schedulers.CosineAnnealingLR(optimizer, 12),
+    ]
+    return schedulers.SequentialLR(optimizer, phases, [4])
+
+
+def test_chained_schedules_are_followed_to_their_end():
+    result = compare(
+        recipe(SGD[0], partial(chained, lr_scheduler)),
+        recipe(our(optim.SGD, 0.1), partial(chained, optim.lr_scheduler)),
+    )
+    assert result.passed and "16 steps" in result.summary, result
+
+
+def test_a_schedule_that_moves_once_an_epoch():
+    theirs = recipe(SGD[0], partial(lr_scheduler.ExponentialLR, gamma=0.9))
+    result = compare(theirs, our(nn.SGD, nn.exponential_decay_lr(0.1, 0.9, 30, 5, 1)))
+    assert "once in 5 steps" in str(result) and causes(result) == ["schedule"]
+
+
+def test_clipping_gradients_that_are_still_scaled():
+    ours = recipe(our(nn.SGD, 0.1, loss_scale=64.0), clip=1.0, loss_scale=64)
+    (culprit,) = compare(recipe(SGD[0], clip=1.0), ours).culprits
+    assert culprit.cause == "clipping" and "together to 0.0156" in culprit.evidence
+
+
+class Biased(nn.BatchNorm2d):
+    def construct(self, x):
+        if not self.training:
+            return super().construct(x)
+        mean = x.mean((0, 2, 3), keep_dims=True)
+        variance = ((x - mean) ** 2).mean((0, 2, 3), keep_dims=True)
+        for held, new in ((self.moving_mean, mean), (self.moving_variance, variance)):
+            ops.assign(held, 0.9 * held + 0.1 * new.reshape(-1))
+        scaled = (x - mean) / ops.sqrt(variance + self.eps) * self.gamma.reshape(-1, 1, 1)
+        return scaled + self.beta.reshape(-1, 1, 1)
+
+
+def test_a_biased_running_variance():
+    reference, port, inputs = normalised()
+    port[1].__class__ = Biased
+    assert causes(parity.compare_optimizers(reference, port, inputs, SGD)) == ["running-variance"]
+
+
+def test_running_statistics_in_the_optimizer():
+    optimizers = SGD[0], lambda cell: nn.SGD(list(cell.get_parameters()), 0.1)
+    (culprit,) = parity.compare_optimizers(*normalised(), optimizers).culprits
+    assert culprit.cause == "trained-parameters" and "1.moving_mean" in culprit.evidence
+
+
+def test_a_part_frozen_on_both_sides():
+    reference, port = tagger()
+    reference.embed.weight.requires_grad = port.table.embedding_table.requires_grad = False
+    assert parity.compare_training(reference, port, IDS, SGD, steps=2).passed

@@ -1,6 +1,8 @@
 """Training side by side, in float32 and in mixed precision, and the suite and command for it."""
 
 import json
+import re
+from functools import partial
 from pathlib import Path
 
 import mindspore as ms
@@ -29,7 +31,7 @@ from tests.catalogue.training import (
     their_loss,
     trained,
 )
-from tests.zoo import copy, decoder
+from tests.zoo import convolutional, copy, decoder, plain
 
 CRITERIA = their_loss, our_loss
 
@@ -234,3 +236,56 @@ def test_a_declaration_takes_functions_and_not_built_optimizers():
         parity.Training(optimizers=(SGD[0](reference), SGD[1](port)))
     with pytest.raises(parity.UsageError, match="no amp level"):
         parity.Training(amp="O4")
+
+
+def test_a_residual_network_with_running_statistics():
+    reference, port, inputs = convolutional.build(depth=1)
+    result = parity.compare_training(reference, port, inputs, SGD, validation=inputs, steps=3)
+    assert result.passed, result
+
+
+def test_one_weight_that_the_port_holds_in_three():
+    result = parity.compare_training(*plain.build(depth=1), SGD, steps=2)
+    assert result.passed, result
+
+
+@pytest.mark.parametrize(
+    ("loss", "cause"),
+    [
+        (partial(our_loss, label_smoothing=0.1), "label-smoothing"),
+        (lambda logits, labels: our_loss(logits[:, :-1], labels[:, 1:]), "label-shift"),
+        (lambda logits, labels: our_loss(logits, labels) + 0.3, "unknown"),
+    ],
+)
+def test_other_losses(loss, cause):
+    assert found(trained(loss, steps=1)) == [("loss", cause)]
+
+
+def test_a_run_too_unstable_to_judge_a_port_says_so():
+    optimizers = their(torch.optim.SGD, 1.5), our(nn.SGD, 1.5)
+    models = around(tnn.Sequential(tnn.Tanh()), nn.Tanh(), 4)
+    wave = (lambda out: torch.sin(9 * out).mean()), lambda out: ops.sin(9 * out).mean()
+    result = parity.compare_training(*models, optimizers, loss=wave, steps=12)
+    assert found(result) == [("loss", "unstable")], result
+
+
+class Compiled(TaggerPort):
+    @ms.jit
+    def construct(self, input_ids):
+        return self.head(self.tidy(ops.relu(self.hidden(self.table(input_ids)))))
+
+
+def test_a_port_with_jit_sees_its_own_weights_afterwards():
+    reference, _ = tagger()
+    port, ids = Compiled(reference), ms.Tensor(IDS["input_ids"])
+    before = port(ids).asnumpy().copy()
+    assert train(reference, port).passed
+    assert np.array_equal(port(ids).asnumpy(), before)
+
+
+@pytest.mark.parametrize("page", ["training", "amp", "data"])
+def test_the_documented_examples(page, capsys):
+    text = (Path(__file__).parents[1] / "docs" / f"{page}.md").read_text("utf-8")
+    code, shown = (re.search(f"```{kind}\n(.*?)```", text, re.S)[1] for kind in ("python", "text"))
+    exec(code, {})
+    assert capsys.readouterr().out.split(":")[0] == shown.split(":")[0]

@@ -16,7 +16,7 @@ import numpy as np
 from mindspore import mint, nn, ops
 from mindspore.experimental import optim
 
-from parity.errors import UsageError
+from parity.errors import UsageError, summarise
 from parity.frameworks import compiling
 from parity.frameworks.adapter import Arguments, invoke
 from parity.frameworks.attributes import snapshot
@@ -122,6 +122,8 @@ class MindSporeUpdater(Updater):
         _EXECUTOR.set_grad_flag(self.is_flag_on)
         try:
             self.optimizer(tuple(gradients))
+        except RuntimeError as error:  # or the compiler's traceback is taken for the model's
+            raise RuntimeError(summarise(error).partition(": ")[2]) from error
         finally:
             _EXECUTOR.set_grad_flag(False)
         if self.recipe.scheduler is not None:

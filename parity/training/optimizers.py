@@ -91,8 +91,9 @@ class OptimizerCheck:
         trials = [self._samples.run(*side) for side in zip(pair.sides, self.updaters, strict=True)]
         culprits += [*off, *self._updates(trials, bool(off))]
         pair.reset()
-        norms = running(pair)
-        if norms and pair.first:
+        if self._matching and not any(self._matching in culprit.fix for culprit in culprits):
+            self._notes.append(f"{self._matching} updates as the reference's optimizer does.")
+        if running(pair) and pair.first:
             culprits += statistics_culprits(pair, pair.first)
         summary = f"the updates of {len(links)} weights and {len(rates[0])} steps of the schedule"
         blocks = [self._table(groups, rates, trials), *chart]

@@ -301,7 +301,7 @@ class _Run:
             return judged, [
                 TrainingCulprit("loss", "non-finite", judged.complaints, step=judged.parted_at)
             ]
-        last = max(rule.broken_at or 0 for rule in judged.broken)
+        last = min(2 * max(rule.broken_at or 0 for rule in judged.broken) + 5, len(judged.due))
         drift = np.abs(self._nudged(last) - judged.due[:last])
         if slack := 3 * float(drift[: plan.limits.early_steps].max(initial=0)):
             judged = Judgement(
