@@ -55,10 +55,15 @@ OPTIONS: dict[str, dict[str, Any]] = {
         "default": None,
         "help": "compare each port with what `parity record` saved there, and not with torch",
     },
+    "memory": {
+        "metavar": "SIZE",
+        "default": None,
+        "help": "the budget beyond the models, past which activations go to disk (default: 4GB)",
+    },
     "reports": {
         "metavar": "FOLDER",
         "default": None,
-        "help": f"where to write {RESULTS_FILE} (default: reports)",
+        "help": f"where to write {RESULTS_FILE} and index.html (default: reports)",
     },
 }
 

@@ -51,16 +51,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def settings_of(config: pytest.Config) -> Settings:
     from parity.harness.cases import Settings
 
-    given = config.option
-    return Settings.parse(
-        given.parity_device,
-        given.parity_reference_device,
-        given.parity_limits,
-        given.parity_mode,
-        given.parity_dtype,
-        given.parity_emulate,
-        given.parity_recordings,
-    )
+    return Settings.of(config.option, "parity_")
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -76,7 +67,8 @@ def pytest_sessionstart(session: pytest.Session) -> None:
     """Stop at once, and before xdist starts its workers, if an option cannot be met."""
     given = session.config.option
     devices = {given.parity_device, given.parity_reference_device}
-    if devices != {"cpu"} or given.parity_limits or given.parity_mode or given.parity_dtype:
+    others = given.parity_limits, given.parity_mode, given.parity_dtype, given.parity_memory
+    if devices != {"cpu"} or any(others):
         try:
             settings_of(session.config).require_devices()
         except ParityError as error:

@@ -64,15 +64,7 @@ def run(arguments: argparse.Namespace) -> int:
         )
     if arguments.smoke and arguments.pretrained:
         raise UsageError("--smoke loads no checkpoint and --pretrained does. Give one of them.")
-    settings = Settings.parse(
-        arguments.device,
-        arguments.reference_device,
-        arguments.limits,
-        arguments.mode,
-        arguments.dtype,
-        arguments.emulate,
-        arguments.recordings,
-    )
+    settings = Settings.of(arguments)
     settings.require_devices()
     if sys.stderr.isatty():
         progress("parity", "importing the frameworks")

@@ -50,9 +50,7 @@ def run(arguments: argparse.Namespace) -> int:
     from parity.report.saving import publish
     from parity.report.text import summary_table
 
-    settings = Settings.parse(
-        arguments.device, arguments.reference_device, arguments.limits, emulate=arguments.emulate
-    )
+    settings = Settings.of(arguments)
     found, on = Run(), asked_for(arguments.device, None)
     with Cluster(arguments.ranks, settings.device, arguments.rank_timeout) as cluster:
         settings.require_devices()

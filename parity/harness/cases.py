@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import inspect
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
@@ -24,7 +25,7 @@ from parity.harness.samples import stock_inputs, takes_text
 from parity.judging.limits import Limit, load_limits
 from parity.memory import check_memory
 from parity.migration.mapping import WeightMapping
-from parity.options import check_dtype, check_mode
+from parity.options import OPTIONS, check_dtype, check_mode
 from parity.result import Result
 from parity.runs.oracle import Oracle
 
@@ -62,6 +63,15 @@ class Settings:
         folder = Path(recordings).absolute() if recordings else None
         mode, dtype = check_mode(mode), check_dtype(dtype)
         return cls(*devices, rules, mode, dtype, emulate, folder, check_memory(memory))
+
+    @classmethod
+    def of(cls, options: object, prefix: str = "") -> Settings:
+        """From parsed options. One that a command lacks has its default."""
+        given = {
+            name: getattr(options, prefix + name, OPTIONS[name.replace("_", "-")]["default"])
+            for name in inspect.signature(cls.parse).parameters
+        }
+        return cls.parse(**given)
 
     def require_devices(self) -> None:
         """Raise if a device is absent, or lacks the dtype.

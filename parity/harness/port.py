@@ -16,6 +16,7 @@ from parity.generation.declaration import Decoder
 from parity.judging.limits import Excuses, Limits
 from parity.migration.mapping import Rules, WeightMapping
 from parity.pairing.explicit import PathMapping
+from parity.ranks.declaration import Parallel, named
 from parity.records import Array
 from parity.training.declaration import Training
 
@@ -92,9 +93,10 @@ class Port:
     """The ``model_type`` values that lead to this port. By default, its reference's."""
     fuzz: Fuzz | Literal[False] | None = None
     """What to draw, beyond or within what the config suggests. False leaves out the fuzz suite."""
-    parallel: Any = None
     training: Training | Literal[False] | None = None
     """Its loss, optimizers and data, where they are not the usual. False: it is never trained."""
+    parallel: Parallel | Sequence[Parallel] | Literal[False] | None = None
+    """How it is spread over several ranks. By default, data parallel. False: it never is."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not self.name:
@@ -127,6 +129,8 @@ class Port:
             raise UsageError(f"Port {self.name!r}: fuzz must be a parity.Fuzz, or False.")
         if self.training is not False and not isinstance(self.training, Training | None):
             raise UsageError(f"Port {self.name!r}: training must be a parity.Training, or False.")
+        if self.parallel:
+            named(self.parallel)
         self._settle_configs()
 
     def _settle_configs(self) -> None:
