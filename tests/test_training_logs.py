@@ -149,6 +149,11 @@ def test_digits_are_grouped_as_the_rest_of_their_column_shows(rows, tmp_path):
     assert read_log(tmp_path / "log.csv").curve.losses == {999: 0.5, 1000: 2.125}
 
 
+def test_a_result_saves_its_report(judge, tmp_path):
+    judge(table(LOSSES * 8)).save(tmp_path / "report")
+    assert "loss-factor" in (tmp_path / "report" / "index.html").read_text("utf-8")
+
+
 def test_the_command(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     for name, losses in (("a.csv", LOSSES), ("b.csv", LOSSES + 0.02)):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
@@ -84,7 +85,9 @@ class Judgement:
 
     @property
     def complaints(self) -> str:
-        return " ".join(rule.complaint for rule in self.broken)
+        """Two rules that the same step breaks speak of it once."""
+        sentences = (part for rule in self.broken for part in re.split(r"(?<=\.) ", rule.complaint))
+        return " ".join(dict.fromkeys(sentences))
 
     @property
     def is_finite(self) -> bool:
