@@ -5,6 +5,7 @@
 It runs the real `parity nightly` in a new project, on a selection: the forward suite of one small
 port, and one MindSpore attention kernel on one case. It accepts the first run, repeats it five
 times, and then edits the project twice. It exits with 1 unless every run ends as it should.
+On a busy machine the timings are not judged, so it needs an idle one.
 """
 
 import json
@@ -83,10 +84,10 @@ def night(folder, title, stages="smoke,attention", gain=1.0, repeats=1, expected
     raised = [line for line in done.stdout.splitlines() if "REGRESSION" in line]
     stages_passed = "failed" not in done.stderr and "crashed" not in done.stderr
     met = stages_passed and done.returncode == len(raised) == bool(expected)
-    met = met and all(expected in line for line in raised)
+    met = met and all(expected in line for line in raised) and "Not judged" not in done.stdout
     print(
         f"{title:12} {', '.join(figures):34} regressions: {len(raised)}"
-        f"   {time.perf_counter() - started:3.0f} s   {'as it should' if met else 'WRONG'}",
+        f"   {time.perf_counter() - started:3.0f} s   {'as it should' if met else 'NOT MET'}",
         *(line for line in done.stdout.splitlines() if "REGRESSION" in line or "Note:" in line),
         sep="\n",
         flush=True,

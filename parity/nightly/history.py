@@ -46,7 +46,7 @@ def digest_of(night: Night, verdicts: Sequence[Verdict], passed: bool) -> Digest
     growth: dict[str, float] = {}
     layers: dict[str, int] = defaultdict(int)
     errors: dict[str, dict[str, float]] = defaultdict(dict)
-    ratios = {}
+    ratios: dict[str, float] = {}
     for verdict in verdicts:
         seen, stage = verdict.snapshot, verdict.snapshot.stage
         if verdict.growth is not None:
@@ -54,7 +54,9 @@ def digest_of(night: Night, verdicts: Sequence[Verdict], passed: bool) -> Digest
         for name, result in seen.results.items():
             layers[stage] += len(result.layers)
             errors[stage][name] = _largest(result)
-        ratios.update({f"{name} {seen.dtype}": t.ratio for name, t in seen.timings.items()})
+        for name, timing in seen.timings.items():
+            if not timing.disturbed:
+                ratios[f"{name} {seen.dtype}"] = timing.ratio
     count = sum(len(verdict.regressions) for verdict in verdicts)
     figures = growth, dict(layers), dict(errors), ratios
     return Digest(night.created, night.device, night.platform, passed, count, *figures)

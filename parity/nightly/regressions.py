@@ -137,7 +137,8 @@ def slower(old: Snapshot, new: Snapshot) -> list[str]:
     return [
         name
         for name, timing in new.timings.items()
-        if name in old.timings and timing.ratio > SLOWDOWN * old.timings[name].ratio
+        if (before := old.timings.get(name)) and not before.disturbed
+        if timing.ratio > SLOWDOWN * before.ratio
     ]
 
 

@@ -74,6 +74,8 @@ def baselines_section(verdicts: Sequence[Verdict], accept_command: str) -> Secti
         change: None for each in verdicts if each.regressions for change in each.changes
     }:
         headline += f" Changed since: {'; '.join(changes)}."
+    if notes := sum(len(verdict.findings) for verdict in verdicts) - count:
+        headline += f" {notes} note{'s' * (notes > 1)}."
     if not judged:
         headline = "Nothing was held to a baseline."
     return Section("baselines", "", not count, headline, [*blocks, *map(Passage, remarks)])
