@@ -37,7 +37,9 @@ def bare(pair):
     torch.autograd.grad(projected(result), list(pair.reference.parameters()))
     inputs = {name: ms.Tensor(x) for name, x in pair.inputs.items()}
     projected(pair.port(**inputs)).asnumpy()
-    differentiate = ms.grad(lambda: projected(pair.port(**inputs)), None, pair.port.trainable_params())
+    differentiate = ms.grad(
+        lambda: projected(pair.port(**inputs)), None, pair.port.trainable_params()
+    )
     for _ in range(2):
         differentiate()[0].asnumpy()
 
@@ -61,7 +63,9 @@ def main():
         return clock() - started
 
     print("model             input     bare   compared  ratio")
-    for name, batch, length, pretrained, rounds in map(CASES.__getitem__, options.case or range(len(CASES))):
+    for name, batch, length, pretrained, rounds in map(
+        CASES.__getitem__, options.case or range(len(CASES))
+    ):
         pair = Pair.of(name, batch, length, pretrained)
         works = [partial(work, pair) for work in (bare, compared)]
         with one_thread():

@@ -12,6 +12,8 @@ its own here. The faults in tests/catalogue are model-written and model-labelled
   error is over 5 times the correct port's error at the same place in float16, and over 5 times
   float16's rounding error of 2^-11. A NaN or a changed shape always does. This reads measurements,
   and no verdict. Faults in the two zoo ports that are not written for float16 are left out.
+- The *training* faults leave the forward pass alone. Those of the backward pass are given to
+  `compare_gradients`, and so are the correct ports; the others to the check that they are for.
 """
 
 import argparse
@@ -24,7 +26,7 @@ from pathlib import Path
 import parity
 
 NOISE_MULTIPLE, ROUNDING = 5, 2.0**-11
-PARTS = ("faults", "float16", "alarms", "pretrained")
+PARTS = ("faults", "float16", "alarms", "pretrained", "training")
 DTYPES = ("float32", "float16")
 
 
@@ -72,6 +74,14 @@ class Board:
         self.half_only = Row("Faults of float16 alone, named as culprit or in a note", 0.9)
         self.alarms = Row("False alarms on correct ports", 1, counts_misses=True)
         self.pretrained = Row("False alarms on pretrained checkpoints", 1, counts_misses=True)
+        self.trained = Row("Training faults: detected", 1)
+        self.trained_culprit = Row("Training faults: the right culprit and no other", 0.95)
+        self.trained_cause = Row("Training faults: the right cause", 0.9)
+        self.trained_wrong = Row("Training faults: wrong causes", 1, counts_misses=True)
+        self.gradient_alarms = Row("False alarms on gradients", 1, counts_misses=True)
+        self.pretrained_gradients = Row(
+            "False alarms on pretrained checkpoints' gradients", 1, counts_misses=True
+        )
         self.rows = [row for row in vars(self).values() if isinstance(row, Row)]
         self.left_out = Counter()
         self.faulty = cache(lambda name, dtype: self.run(name, BY_NAME[name].compare, dtype))
@@ -134,6 +144,24 @@ class Board:
             passed = not isinstance(result, Exception) and result.passed
             row.add(passed, f"{title}, {dtype}: {summary(result)}")
 
+    def score_training(self, fault):
+        with mindspore_side.fresh_state(), torch_side.one_thread(), torch_side.seeded(0):
+            result = self.run(fault.name, lambda _: fault.compare(), "float32")
+        miss = f"{fault.name}: {truth(fault)}; got {summary(result)}"
+        self.trained.add(not isinstance(result, Exception) and not result.passed, miss)
+        self.trained_culprit.add(paths(result) == fault.culprits, miss)
+        self.trained_cause.add(bool(causes(result)) and causes(result) <= fault.causes, miss)
+        self.trained_wrong.add(causes(result) <= {*fault.causes, "unknown"}, miss)
+
+    def score_gradients(self, subject, seed):
+        """Of a correct port. Seed None is the pretrained checkpoint."""
+        row = self.pretrained_gradients if seed is None else self.gradient_alarms
+        title = subject.name if seed is None else f"{subject.name}, seed {seed}"
+        result = self.run(
+            title, lambda _: compare_gradients(subject, reseeded(subject, seed)), "float32"
+        )
+        row.add(not isinstance(result, Exception) and result.passed, f"{title}: {summary(result)}")
+
     def __str__(self):
         lines = [_line("", "Measured", "Count", "Goal"), *(str(r) for r in self.rows if r.total)]
         lines += [f"Left out of the float16 row: {n}, {why}." for why, n in self.left_out.items()]
@@ -184,7 +212,7 @@ def summary(result):
     if isinstance(result, Exception):
         return f"{type(result).__name__}: {str(result).partition(chr(10))[0][:150]}"
     found = [f"{culprit.cause} in {culprit.path!r}" for culprit in result.culprits]
-    found += [f"a problem ({problem.kind})" for problem in result.problems]
+    found += [f"a problem ({problem.kind})" for problem in getattr(result, "problems", ())]
     return ", ".join(found[:4]) + f" and {len(found) - 4} more" * (len(found) > 4) or "a pass"
 
 
@@ -207,6 +235,17 @@ def plan(board, options):
         if "pretrained" in parts and subject.declared.pretrained:
             real = Bundled(subject.declared, pretrained=True)
             steps.append((real.name, board.score_correct, real, None))
+    if "training" not in parts:
+        return steps
+    for fault in (fault for fault in TRAINING_FAULTS if chosen(fault.name, fault.cause)):
+        steps.append((fault.name, board.score_training, fault))
+    for subject in (subject for subject in BUNDLED if chosen(subject.name)):
+        for seed in range(options.seeds):
+            title = f"{subject.name}, gradients, seed {seed}"
+            steps.append((title, board.score_gradients, subject, seed))
+        if "pretrained" in parts and subject.declared.pretrained:
+            real = Bundled(subject.declared, pretrained=True)
+            steps.append((f"{real.name}, gradients", board.score_gradients, real, None))
     return steps
 
 
@@ -216,7 +255,7 @@ def main():
     )
     add = parser.add_argument
     add("--only", action="append", metavar="NAME", help="part of a fault's name, cause or port")
-    add("--part", action="append", choices=PARTS, help="by default, all four")
+    add("--part", action="append", choices=PARTS, help="by default, all five")
     add("--seeds", type=int, default=20, metavar="N", help="for each correct port (default: 20)")
     add("--verbose", action="store_true", help="print each result")
     options = parser.parse_args()
@@ -243,9 +282,12 @@ def main():
 if __name__ == "__main__":
     parity.use_device("cpu")  # before the catalogue imports any port
     sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-    from tests.catalogue import FAULTS
+    from parity.frameworks import mindspore_side, torch_side
+    from tests.catalogue import FAULTS, backward, training
+    from tests.catalogue.backward import compare_gradients
     from tests.catalogue.reseeding import reseeded
     from tests.catalogue.subjects import BUNDLED, Bundled, compare
 
     BY_NAME = {fault.name: fault for fault in FAULTS}
+    TRAINING_FAULTS = [*backward.FAULTS, *training.FAULTS]
     sys.exit(main())

@@ -41,6 +41,10 @@ if TYPE_CHECKING:
 _FORWARD_FIRST = "The forward pass differs, so no gradient was compared."
 
 
+class NotComparableError(UsageError):
+    """These models have no gradients that can be compared, though their forward passes can."""
+
+
 class _ForwardError(Exception):
     def __init__(self, result: Result) -> None:
         self.result = result
@@ -113,8 +117,15 @@ def _examine(
     excuse: Excuses | None,
     name: str,
 ) -> Result:
+    from parity.frameworks.mindspore_side import forget_operators
     from parity.live import Live
 
+    def forget() -> None:
+        forget_operators()
+        undo.callback(forget_operators)
+
+    if ours.is_recording():  # an earlier exception has left it so
+        forget()
     live, variables = Live(theirs, feed), variables_of(feed, theirs)
     excused = resolve_excuses(excuse or Excuses(), theirs.tensors, ours)
     table = LimitTable(load_limits(limits), ours.root, "float32", ours.device)
@@ -125,6 +136,9 @@ def _examine(
     with theirs.taping(variables) as tape:
         bench.load(live.record())
     undo.callback(bench.unload)
+    # The backward pass of a softmax over one element would spoil the user's next ones.
+    if any(1 in value.shape[1:] for value in bench.recording.values if not value.is_mask):
+        undo.callback(forget_operators)
     progress("pairing the layers")
     pins = resolve(mapping or {}, ours.root, theirs.root, bench.anchors.calls_of)
     parts = (*theirs.parts, *ours.parts)
@@ -163,7 +177,8 @@ def _examine(
     expectations = Expectations(bench, flows, objective.is_given)
     rig = Rig(bench, ours, trace, expectations, Tolerance(table), of_port, variables)
     parameters = Parameters(bench, trace, theirs, flows, expectations.twins, excused.weights)
-    trials = Trials(rig, parameters, Reruns(bench, theirs, flows, objective, variables), reset)
+    reruns = Reruns(bench, theirs, flows, objective, variables)
+    trials = Trials(rig, parameters, reruns, reset, forget)
     progress("differentiating the port isolated")
     isolated = trials.isolate()
     faults = find_faults(trials, isolated)
@@ -176,20 +191,20 @@ def _examine(
 
 def _require_support(theirs: TapedAdapter, ours: GradientAdapter, feed: Feed) -> None:
     if ours.mode == "graph":
-        raise UsageError(
+        raise NotComparableError(
             "compare_gradients stands between the cells on the way back, which graph mode does "
             "not allow. Call it in PyNative mode; functions under jit may stay."
         )
     for model in (theirs, ours):
         if (dtype := model.dtype or feed.dtype or "").endswith("float16"):
-            raise UsageError(
+            raise NotComparableError(
                 f"The {model.side} is in {dtype}, and gradients are compared in float32. Build "
                 "both models in float32."
             )
     if any(w.required for w in theirs.tensors) and not any(
         map(theirs.is_trainable, theirs.tensors)
     ):
-        raise UsageError(
+        raise NotComparableError(
             "Every parameter of the reference is frozen, so it has no gradients to compare with. "
             "Call reference.requires_grad_(True) first."
         )

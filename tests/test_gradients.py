@@ -1,5 +1,7 @@
 """`compare_gradients`: right ports pass however they are written, and a fault has one culprit."""
 
+from pathlib import Path
+
 import mindspore as ms
 import numpy as np
 import pytest
@@ -131,6 +133,42 @@ def test_a_gradient_that_is_zero_in_theory_is_no_alarm_and_no_blind_spot():
     assert result.passed and zero == [f"blocks.{n}.attention.key.bias" for n in range(2)]
     port.blocks[1].attention.key.bias.register_hook(lambda gradient: gradient + 1e-4)
     assert [path for path, _ in blamed((reference, port, inputs))] == ["blocks.1.attention.key"]
+
+
+def test_a_bias_before_a_norm_of_the_batch():
+    reference = tnn.Sequential(tnn.Conv2d(3, 8, 3), tnn.BatchNorm2d(8, track_running_stats=False))
+    convolution = copy(nn.Conv2d(3, 8, 3, pad_mode="valid", has_bias=True), reference[0])
+    port = nn.SequentialCell(convolution, nn.BatchNorm2d(8, use_batch_statistics=True))
+    result = parity.compare_gradients(reference, port, (torch.randn(4, 3, 20, 20),))
+    assert result.passed, str(result)
+    assert [each.name for each in result.gradients if each.status == "zero"] == ["0.bias"]
+    assert not port[1].moving_mean.asnumpy().any()
+
+
+def kinked():
+    """Rounding puts one input of a ReLU on the other side of 0."""
+    reference = module(
+        lambda s, x: s.b(s.act(s.a(x))), a=tnn.Linear(16, 16), act=tnn.ReLU(), b=tnn.Linear(16, 4)
+    )
+    with torch.no_grad():
+        reference.a.bias[0] -= reference.a(torch.tensor(X))[0, 0, 0] - 3e-7
+    first = cell(lambda s, x: x @ s.weight.T + s.bias - 1e-6)
+    first.weight, first.bias = learners.held(reference.a.weight), learners.held(reference.a.bias)
+    port = cell(lambda s, x: s.b(ops.relu(s.a(x))), a=first, b=dense(reference.b))
+    return reference, port, (X,)
+
+
+def test_a_kink_that_rounding_crosses_is_a_note():
+    result = parity.compare_gradients(*kinked())
+    assert result.passed and "rounding" in str(result), str(result)
+
+
+def test_a_fault_that_only_the_free_run_has_fails():
+    def construct(self, x):
+        return (x if "construct" in vars(self) else ops.stop_gradient(x)).sin()
+
+    result = parity.compare_gradients(*around(torch.sin, cell(construct)))
+    assert [problem.kind for problem in result.problems] == ["accumulated"], str(result)
 
 
 def test_a_loss_that_cancels_everything():
@@ -382,3 +420,16 @@ def test_an_exception_on_the_way_back_leaves_optimizers_working():
     weight = ms.Parameter(ops.ones(1), name="weight")
     nn.AdamWeightDecay([weight], 0.1)((ops.ones(1),))
     assert weight.asnumpy() < 0.9
+
+
+def test_an_earlier_exception_does_not_matter():
+    with pytest.raises(ZeroDivisionError):
+        ms.grad(lambda x: 1 / 0)(ops.ones(1))
+    assert blamed((*mlp(), (X,))) == []
+
+
+def test_the_documented_example():
+    page = (Path(__file__).parents[1] / "docs" / "gradients.md").read_text(encoding="utf-8")
+    space = {}
+    exec(page.split("```python")[1].split("```")[0], space)
+    assert not space["result"].passed

@@ -31,9 +31,20 @@ PORT = parity.Port(
     excuse=parity.Excuses(outputs=["encoder_last_hidden_state"]),  # compared as a layer's output
 )
 
+
+class FlanT5ForConditionalGeneration(T5ForConditionalGeneration):
+    """transformers 5 ties every fresh T5's head. Flan-T5's checkpoints train one of its own."""
+
+    _tied_weights_keys = {  # noqa: RUF012
+        "encoder.embed_tokens.weight": "shared.weight",
+        "decoder.embed_tokens.weight": "shared.weight",
+    }
+
+
 FLAN = replace(
     PORT,
     name="flan-t5",
+    reference=FlanT5ForConditionalGeneration,
     config=T5Config(**SMALL, feed_forward_proj="gated-gelu", tie_word_embeddings=False),
     pretrained="google/flan-t5-small",
     model_types=(),

@@ -33,7 +33,7 @@ _ARITHMETIC = (
 )
 
 
-class _Gate(_Function):  # type: ignore[misc]
+class _Gate(_Function):
     @staticmethod
     def forward(ctx: Any, tensor: Any, replacement: Any, passing: Callable[[Any], Any]) -> Any:
         ctx.passing = passing
@@ -86,15 +86,13 @@ class GradientAdapter(MindSporeAdapter):
             positions = tuple(range(len(given)))
             return ms.value_and_grad(loss, positions, list(self.trainable.values()) or None)(*given)
 
-        # A backward graph that was cached for another shape can be wrong, and an exception leaves
-        # the gradient flag on, after which some optimizers do nothing.
-        _EXECUTOR.clear_res()
         try:
             value, found = self.perform(work, observer, "its backward pass")
-            arrays = map(self.to_numpy, found[1]) if self.trainable else ()
-            return self.to_numpy(value).item(), dict(zip(self.trainable, arrays, strict=True))
-        finally:
-            _EXECUTOR.clear_res()
+        except BaseException:
+            _EXECUTOR.clear_res()  # or the gradient flag stays on, and some optimizers do nothing
+            raise
+        arrays = map(self.to_numpy, found[1]) if self.trainable else ()
+        return self.to_numpy(value).item(), dict(zip(self.trainable, arrays, strict=True))
 
     def is_recording(self) -> bool:
         return bool(_EXECUTOR.requires_grad())
@@ -155,8 +153,8 @@ class GradientAdapter(MindSporeAdapter):
                 if cell.has_bprop:
                     attributes["_call_custom_bprop"] = partial(self._around_bprop, node, observer)
                     undo.callback(attributes.pop, "_call_custom_bprop")
-                if attributes.get("_recompute_cell") is not None:  # it would run out of sight
-                    undo.callback(attributes.update, _recompute_cell=cell._recompute_cell)
+                if "_recompute_cell" in cell._cells:  # it would run out of sight
+                    undo.callback(attributes.pop, "_recompute_cell")
                     attributes["_recompute_cell"] = None
             yield
 

@@ -45,8 +45,8 @@ def find_faults(trials: Trials, found: Backward) -> list[Fault]:
             misfit.cell,
             next(iter(parameters.frames[misfit.cell]), None),
             causes.misfit(misfit),
-            misfit.ours and misfit.ours.weight,
-            reference=misfit.theirs and parameters.holders[misfit.theirs],
+            misfit.ours.weight if misfit.ours else None,
+            reference=parameters.holders[misfit.theirs] if misfit.theirs else None,
         )
         for misfit in parameters.misfits
     ]
@@ -154,8 +154,8 @@ class _Tracer:
         gates = [*region.gates, target] if isinstance(target, Site) else region.gates
         for site in sorted(gates, key=lambda site: site.index):
             if self._expectations[site].is_cut and site in found.reached:
-                frame = scope_of(site) if site is target else site.supplier
-                return frame or site.frame, causes.unstopped(self._detach_behind(reading))
+                code = scope_of(site) if site is target else site.supplier
+                return code or site.frame, causes.unstopped(self._detach_behind(reading))
         dark = (f.parent for f in found.dark if f.start > start and f.parent not in found.dark)
         customs = [s.frame for s in found.upstream if isinstance(s, Suspect) and s.is_custom]
         for frame in sorted(filter(None, dark), key=lambda frame: frame.start):

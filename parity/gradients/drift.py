@@ -24,6 +24,9 @@ def read_free(
     """The readings, and a note for those that are over the limit through no fault of the port."""
     tolerance = Tolerance(trials.rig.bench.limits, accumulated=True)
     readings = trials.read(gradients, tolerance)
+    if _wrong(readings):
+        gradients = trials.run_freely()
+        readings = trials.read(gradients, tolerance)
     if is_explained or not _wrong(readings):
         return readings, []
     tolerance.shaken = trials.reruns.shaken(isolated=False)

@@ -98,7 +98,7 @@ class Expectations:
         return Expectation(None, wholes)
 
     def _rivals(self, site: Site, call: Call, value: Value) -> list[Due]:
-        """Those of the call's twins, and of results that may differ from its own only by rounding."""
+        """Those of the call's twins, and of results that may differ from its own by rounding."""
         options = [self._terms([twin], site.side, value) for twin in self.twins(call)]
         for other in site.frame.counterparts if site.side == "output" else ():
             alike = (v for v in other.outputs.values() if v.shape == value.shape)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -45,7 +46,8 @@ class ExactGradients(ExactKernels):
         if kernel.name not in _SMOOTH | _STEEP_AT_0 | _ALONG_AN_AXIS:
             return kernel.launch(kernel.arguments)
         self.worst = None
-        result, frame = super().handle(kernel), self._running()
+        usual, frame = kernel.launch(kernel.arguments), self._running()
+        result = super().handle(replace(kernel, launch=lambda _: usual))
         if self.worst:
             self._note(frame, self.worst)
         tensor, *rest = kernel.arguments
@@ -55,7 +57,9 @@ class ExactGradients(ExactKernels):
             source = self._port.operator_of(tensor)
             key = (kernel.name, *self._port.edge_of(tensor))
             self._launched[key].append((partial(self._correct, frame, launch, given), source))
-        return result
+        # The older kind of operator has joined the graph by now, which a new tensor would leave.
+        is_joined = isinstance(usual, self.port.tensor_type) and self._port.takes_gradient(usual)
+        return usual if is_joined else result
 
     def attach(self, loss: Any) -> None:
         """Call it between the forward and the backward pass, when the graph is complete."""

@@ -88,7 +88,7 @@ class Objective:
 def _direction(value: Value, seed: int) -> Array:
     """Of length 1 or so, or a loss among the outputs would count for nothing beside the logits."""
     drawn = np.resize(np.roll(_numbers(), 1009 * seed)[: value.size], value.size)
-    direction = (drawn / np.float32(math.sqrt(value.size))).reshape(value.shape)
+    direction: Array = (drawn / np.float32(math.sqrt(value.size))).reshape(value.shape)
     if value.size == 1:
         direction = np.ones(value.shape, "f")
     if value.hidden is not None:

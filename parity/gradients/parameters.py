@@ -56,7 +56,7 @@ class Parameter:
         return [part.weight for part in self.source.parts] if self.source else []
 
     def judged(self, gradient: Array) -> Array:
-        sure = self.source and self.source.sure
+        sure = self.source.sure if self.source else None
         return gradient if sure is None else np.where(sure, gradient, 0)
 
 

@@ -25,7 +25,7 @@ from parity.judging.measure import holds_masked_scores
 from parity.judging.source import Place
 from parity.records import Array, Node, Weight
 from parity.runs.bench import Bench
-from parity.runs.trace import Frame, Launch, Site, Trace
+from parity.runs.trace import Frame, Item, Launch, Site, Trace
 
 if TYPE_CHECKING:
     from parity.frameworks.mindspore_gradients import Device, GradientAdapter
@@ -146,6 +146,8 @@ class _Gates:
         self._operators: dict[Any, Any] = {}
         self._suspects: dict[Suspect, list[Any]] = {}
         self._counts = Counter[Frame]()
+        self._pinned: dict[Item, int] = {}
+        """The id of the tensor that last came out of a gate with these numbers."""
         self._forced: list[Any] = []
         self._held: list[Any] = []
         """An operator leaves the graph with the last tensor that it made."""
@@ -249,7 +251,8 @@ class _Gates:
 
     def _gate(self, site: Site, tensor: Any, is_shared: bool) -> Any:
         port = self._port
-        replacement = self._replacement(site, tensor) if self._course.pins else None
+        is_due = self._course.pins and self._pinned.get(site.item) != id(tensor)
+        replacement = self._replacement(site, tensor) if is_due else None
         if not port.is_recording():
             return tensor if replacement is None else replacement
         if not port.takes_gradient(tensor):
@@ -259,6 +262,7 @@ class _Gates:
         self._expected[site] = Expectation(None) if is_shared else expected
         self._found.gates.append(site)
         gated = port.gate(tensor, replacement, partial(self._passing, site))
+        self._pinned[site.item] = id(gated)
         if self._course.surveys:
             self._operators[site] = port.operator_of(gated)
             self._held.append(gated)

@@ -38,6 +38,8 @@ class Trials:
     reruns: Reruns
     reset: Callable[[], None]
     """Undoes what a pass has left in the port's attributes."""
+    forget: Callable[[], None]
+    """Drops MindSpore's cached backward graphs, which may have been built for other shapes."""
     kernels: list[KernelEffect] = field(default_factory=list)
 
     def isolate(self) -> Backward:
@@ -50,6 +52,7 @@ class Trials:
         if found.failures:
             self._allow_for_noise(found)
         if found.failures:
+            self.forget()
             silent = {site for site in found.gates if site in found.readings} - found.reached
             found = self.run(replace(found.course, forced=silent, surveys=True))
         if found.failures:
@@ -62,6 +65,13 @@ class Trials:
         if course.isolates:
             found.readings |= self.read(found.parameters, self.rig.tolerance)
         return found
+
+    def run_freely(self) -> dict[Weight, Array]:
+        """Once more, and from a clean state."""
+        self.reset()
+        self.forget()
+        port = self.rig.port
+        return port.differentiate(self.rig.bench.feed.for_model(port), self.rig.objective)[1]
 
     def read(self, gradients: dict[Weight, Array], tolerance: Tolerance) -> dict[Target, Reading]:
         return {
@@ -105,7 +115,7 @@ class Trials:
     def cell_of(self, target: Target) -> Node | None:
         """The one whose limit holds for it."""
         if isinstance(target, Site):
-            return (scope := scope_of(target)) and scope.node
+            return scope.node if (scope := scope_of(target)) else None
         return self.parameters.of[target].owners[0]
 
     def _with_exact_kernels(self, found: Backward) -> Backward:

@@ -138,9 +138,9 @@ class Verdict:
                         r and r.is_wrong and r.measurement.different_behaviour
                         for r in (worst, drift)
                     ),
-                    own=worst and worst.measurement,
+                    own=worst.measurement if worst else None,
                     own_limit=worst.limit if worst else self.trials.rig.tolerance.limit(node),
-                    accumulated=drift and drift.measurement,
+                    accumulated=drift.measurement if drift else None,
                     accumulated_limit=drift.limit if drift else drifting.limit(node),
                 ),
             )
@@ -206,8 +206,12 @@ def _excess(reading: Reading | None) -> float:
 
 
 def _worst(readings: list[Reading]) -> Reading | None:
-    """What is 0 in theory has no relative error to show."""
-    return max(readings, key=lambda r: (r.is_wrong, not r.is_void, r.excess), default=None)
+    """What is 0 in theory, or nearly, has no relative error to show."""
+
+    def rank(reading: Reading) -> tuple[bool, bool, float]:
+        return reading.is_wrong, not (reading.is_void or reading.limit.absolute), reading.excess
+
+    return max(readings, key=rank, default=None)
 
 
 def _spelt(fault: Fault) -> str:
