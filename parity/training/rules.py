@@ -83,14 +83,13 @@ class Rule:
         return np.array(path)
 
     def _root(self, square: Array, correction: Array | float = 1.0) -> Array:
-        root: Array
         if self.epsilon == "inside":
             root = np.sqrt(square / correction + self["eps"])
         elif self.epsilon == "uncorrected":
             root = (np.sqrt(square) + self["eps"]) / np.sqrt(correction)
         else:
             root = np.sqrt(square / correction) + self["eps"]
-        return root
+        return np.asarray(root)
 
     def _adam(self, state: dict[str, Array], gradient: Array, step: int) -> Array:
         state["mean"] += (1 - self["beta1"]) * (gradient - state["mean"])
