@@ -42,6 +42,7 @@ if TYPE_CHECKING:
     from parity.loading import load_weights
     from parity.migration.mapping import WeightMapping
     from parity.ranks.comparison import compare_ranks
+    from parity.ranks.declaration import DataParallel, Pipeline, TensorParallel
     from parity.recordings.making import record
     from parity.report.storage import load_results
     from parity.result import Culprit, Finding, Layer, Measurement, Result
@@ -65,6 +66,7 @@ __all__ = [
     "Conversion",
     "Counterexample",
     "Culprit",
+    "DataParallel",
     "Decoder",
     "DeviceError",
     "Excuses",
@@ -77,10 +79,12 @@ __all__ = [
     "Mistake",
     "ModelError",
     "ParityError",
+    "Pipeline",
     "Port",
     "Recipe",
     "Result",
     "Scene",
+    "TensorParallel",
     "Text",
     "Training",
     "TrainingCulprit",
@@ -140,6 +144,7 @@ _HOMES = {
     "loading": "load_weights",
     "migration.mapping": "WeightMapping",
     "ranks.comparison": "compare_ranks",
+    "ranks.declaration": "DataParallel Pipeline TensorParallel",
     "recordings.making": "record",
     "report.storage": "load_results",
     "result": "Culprit Finding Layer Measurement Result",

@@ -22,12 +22,12 @@ if TYPE_CHECKING:
     from parity.report.run import Run
     from parity.report.sections import Section
 
-__all__ = ["FUZZED", "KERNEL", "OUTCOME", "SECTIONS", "add_options", "settings_of"]
+__all__ = ["FUZZED", "KERNEL", "OUTCOME", "SECTIONS", "TRAINED", "add_options", "settings_of"]
 
 KERNEL = pytest.StashKey[tuple[dict[str, Any], dict[str, Any]]]()
 """Where an operator's test leaves its platform and finding, as plain data that xdist can carry."""
-FUZZED = "parity-fuzz"
-"""The user property in which a fuzz test leaves its line for the summary."""
+FUZZED, TRAINED = "parity-fuzz", "parity-training"
+"""The user properties in which those suites leave their lines for the summary."""
 
 
 def add_options(parser: pytest.Parser, prefix: str = "parity-") -> None:
@@ -90,12 +90,14 @@ class _Summary:
         self._config, self._gatherer, self._attention = config, gatherer, attention
         self._kernels: list[tuple[dict[str, Any], dict[str, Any]]] = []
         self._lines: list[str] = []
-        self._fuzzed: set[str] = set()
+        self._said: dict[str, set[str]] = {FUZZED: set(), TRAINED: set()}
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if kernel := getattr(report, "parity_kernel", None):
             self._kernels.append(kernel)
-        self._fuzzed.update(str(line) for name, line in report.user_properties if name == FUZZED)
+        for name, line in report.user_properties:
+            if name in self._said:
+                self._said[name].add(str(line))
 
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
         if not self._gatherer.tests:
@@ -152,11 +154,8 @@ class _Summary:
         return [operators_section(Examination(Platform(**self._kernels[0][0]), kernels, []))]
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
-        if self._fuzzed:
-            terminalreporter.section("parity fuzz")
-            for line in sorted(self._fuzzed):
-                terminalreporter.line(line)
-        if self._lines:
-            terminalreporter.section("parity")
-            for line in self._lines:
-                terminalreporter.line(line)
+        parts = {name.replace("-", " "): sorted(lines) for name, lines in self._said.items()}
+        for title, lines in {**parts, "parity": self._lines}.items():
+            if lines:
+                terminalreporter.section(title)
+                terminalreporter.line("\n".join(lines))

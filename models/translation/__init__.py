@@ -8,7 +8,13 @@ import parity
 
 from .config import TranslationConfig
 from .model import Translation
-from .reference import Reference
+
+
+def build_reference(config: TranslationConfig) -> Any:
+    """torch is imported only here, so that a recording can be replayed without it."""
+    from .reference import Reference
+
+    return Reference(config)
 
 
 def inputs(config: TranslationConfig) -> dict[str, Any]:
@@ -24,7 +30,7 @@ def inputs(config: TranslationConfig) -> dict[str, Any]:
 
 PORT = parity.Port(
     "translation",
-    reference=Reference,
+    reference=build_reference,
     port=Translation,
     config=TranslationConfig(
         vocab_size=500,

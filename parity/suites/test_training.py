@@ -3,7 +3,7 @@
 import pytest
 
 from parity.errors import ParityError
-from parity.plugin import settings_of
+from parity.plugin import TRAINED, settings_of
 
 
 def pytest_generate_tests(metafunc):
@@ -25,13 +25,11 @@ def test_training_agrees(case, is_long, exhibit, request):
     settings, failures = settings_of(request.config), []
     if case.port.training is False:
         pytest.skip("The port declares training=False.")
-    if settings.recordings:
-        pytest.skip("A recording cannot be trained.")
     try:
         for result in checks_of(case, settings, is_long):
             exhibit(result.section)
             line = result.describe().splitlines()[0]
-            request.node.user_properties.append(("parity-training", line))
+            request.node.user_properties.append((TRAINED, line))
             failures += [str(result)] * (not result.passed)
     except ParityError as error:
         if isinstance(error, CANNOT_TRAIN) and not failures:
