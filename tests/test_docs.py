@@ -35,6 +35,12 @@ def test_the_diagnoser_example():
     assert names["culprit"].cause == "clipped"
 
 
+def test_the_recording_example(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    exec(example("docs/recordings.md"), {})
+    assert (tmp_path / "run" / "manifest.json").is_file()
+
+
 def test_the_declared_port(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
@@ -66,7 +72,7 @@ def test_the_guide_reaches_a_green_pytest_in_under_20_lines(guide, monkeypatch):
     (guide / "pytest.ini").write_text(settings)
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     done = subprocess.run([sys.executable, "-m", "pytest"], capture_output=True, text=True)
-    assert (done.returncode, " 4 passed" in done.stdout) == (0, True), done.stdout
+    assert (done.returncode, " 6 passed" in done.stdout) == (0, True), done.stdout
 
 
 def test_the_guide_s_fault(guide, capsys):

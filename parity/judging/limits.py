@@ -60,9 +60,11 @@ class Limit:
             raise UsageError(f"{self.dtype!r} is not a dtype. Use one of {', '.join(_DTYPES)}.")
         if self.device is not None:
             try:
-                Device.parse(self.device)
+                count = len(Device.listed(self.device))
             except DeviceError as error:
                 raise UsageError(str(error)) from None
+            if count > 1:
+                raise UsageError(f"A limit is for one device, not {self.device!r}. Name its kind.")
 
     def selects(self, node: Node) -> bool:
         return (self.path is None or fnmatchcase(node.path, self.path)) and (
