@@ -12,7 +12,7 @@ from mindspore.mint.nn.functional import gelu
 
 import parity
 from parity.emulation import ledger
-from parity.errors import lacking_kernel
+from parity.errors import lacking_kernel, origin
 from parity.frameworks import mindspore_side
 from tests import documented
 
@@ -83,7 +83,6 @@ m.round(x, decimals=1)
 m.erfinv(x.tanh() * 0 + 0.3)
 m.div(ids * 7, 2, rounding_mode="trunc")
 x[0].scatter(1, ids, 2.0)
-x[:, None, :, :1] @ v.reshape(1, 1, 1, 4)
 x.clone()
 x.var(dim=1)
 x.repeat(2, 1, 2)
@@ -287,6 +286,23 @@ def test_an_initialiser_may_set_a_parameters_data():
         layer = mindspore_side.built_lazily(lambda: mint.nn.Linear(2, 2))
         layer.bias.data.set_data(ones(2))
     assert layer.bias.asnumpy().tolist() == [1, 1] and not hasattr(layer.bias.data, "set_data")
+
+
+def test_a_compiled_function_still_compiles_and_says_where_emulation_ends():
+    @ms.jit
+    def plain(x):
+        x += 1
+        return x.sum(0).exp()
+
+    with parity.emulate_missing_kernels():
+        np.testing.assert_allclose(plain(ones(2, 1) * 0).asnumpy(), [np.exp(2)], 1e-5)
+        assert "MS_JIT=0" in origin(RuntimeError("Unsupported op [GeluExt] on CPU"))
+
+
+def test_a_batched_product_broadcasts_as_on_ascend():
+    with parity.emulate_missing_kernels() as emulated:
+        product = ops.BatchMatMul(transpose_b=True)(ones(2, 3, 4, 5), ones(6, 5))
+    assert product.shape == (2, 3, 4, 6) and (product == 5).all() and emulated == {"BatchMatMul"}
 
 
 def test_gradients_that_cannot_be_right_are_refused():

@@ -50,12 +50,41 @@ def test_a_parameter_that_was_set_to_none_is_no_obstacle():
     parity.assert_parity(reference, port, INPUTS)
 
 
-def test_a_port_that_raises_is_told_of_that_and_not_of_candidates():
+def test_a_port_that_raises_is_told_of_that_first():
     reference, port = twins(["first", "second"], ["first", "second"])
     port[0].first.construct = lambda x: 1 / 0
     port[0].third = nn.Dense(4, 4)
     with pytest.raises(parity.CheckpointError, match=r"^The port raised in layer '0\.first'"):
         parity.load_weights(reference, port, INPUTS)
+
+
+def test_a_table_that_the_port_computed_does_not_take_a_strangers_values():
+    angles, slopes = np.float32([1, 0.3, 0.1, 0.03]), np.float32([4, 3, 2, 1])
+
+    class Reference(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("angles", torch.tensor(angles), persistent=False)
+            self.register_buffer("slope_rate", torch.tensor(slopes))
+            self.layer = torch.nn.Linear(4, 4)
+
+        def forward(self, x):
+            return self.layer(x * self.angles.cos()) * self.slope_rate
+
+    class Ported(nn.Cell):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("frequencies", ms.Tensor(angles))
+            self.register_buffer("slope_rate", ms.Tensor(slopes))
+            self.layer = nn.Dense(4, 4)
+
+        def construct(self, x):
+            return self.layer(x * self.frequencies.cos()) * self.slope_rate
+
+    reference, port = Reference(), Ported()
+    parity.load_weights(reference, port, INPUTS)
+    assert np.array_equal(port.frequencies.asnumpy(), angles)
+    parity.assert_parity(reference, port, INPUTS)
 
 
 def test_a_constructor_may_read_and_write_its_weights():

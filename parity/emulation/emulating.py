@@ -1,7 +1,9 @@
 """`emulate_missing_kernels`: run a port that was written for Ascend on a CPU."""
 
-from collections.abc import Iterator
+from argparse import Namespace
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import wraps
 from importlib.util import find_spec
 
 from parity.emulation import ledger
@@ -25,3 +27,18 @@ def emulate_missing_kernels() -> Iterator[set[str]]:
 
 def emulating_if(wanted: bool) -> AbstractContextManager[object]:
     return emulate_missing_kernels() if wanted else nullcontext()
+
+
+def on_request(run: Callable[[Namespace], int]) -> Callable[[Namespace], int]:
+    """Let a command that runs ports on the CPU honour ``--emulate``."""
+
+    @wraps(run)
+    def command(arguments: Namespace) -> int:
+        if arguments.emulate:  # MindSpore takes its settings only before anything runs
+            from parity.comparison import use_device
+
+            use_device("cpu")
+        with emulating_if(arguments.emulate):
+            return run(arguments)
+
+    return command

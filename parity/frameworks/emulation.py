@@ -17,7 +17,7 @@ from parity.frameworks.emulation_bridge import EXECUTOR
 
 _HALVES = (ms.float16, ms.bfloat16)
 _TRUNCATING = 1
-_APPROXIMATED = {"Exp": np.exp, "Log": np.log, "Tanh": np.tanh}
+_APPROXIMATED: dict[str, Callable[[Any], Any]] = {"Exp": np.exp, "Log": np.log, "Tanh": np.tanh}
 _ROUNDING, _TINY = 5e-7, 1e-30
 
 
@@ -54,9 +54,7 @@ def _run(
             if not _is_inexact(name, arguments, result):
                 return result
         except (RuntimeError, TypeError, ValueError) as error:
-            # On a CPU this one miscounts some axes of length 1. torch refuses a real misfit too.
-            is_miscounted = name == "MatMulExt" and "must be equal" in str(error)
-            if not lacking_kernel(error) and not is_miscounted:
+            if not lacking_kernel(error):
                 raise
             dtypes = {t.dtype for _, t in trees.leaves(arguments, ms.Tensor) if _is_float(t)}
             lacks_dtype = "data type" in str(error).lower()

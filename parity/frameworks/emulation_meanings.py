@@ -163,6 +163,8 @@ def _counterpart(name: str, given: dict[str, Any]) -> Callable[[], Any]:
         place.name: _REDUCTIONS[given[key]] if _is_numbered(place) else given[key]
         for key, place in places.items()
     }
+    if "stable" in values:  # the order of ties is open, and the reference keeps it too
+        values["stable"] = True
     for key in values.keys() & _INDICES:
         if isinstance(values[key], torch.Tensor) and values[key].dtype == torch.int32:
             values[key] = values[key].long()

@@ -6,6 +6,7 @@ import shlex
 from collections import Counter
 from dataclasses import dataclass, field
 
+from parity.emulation import ledger
 from parity.fuzzing.space import Space, Values, key_of
 from parity.result import Culprit, Result
 
@@ -134,7 +135,7 @@ def listing(space: Space) -> list[str]:
 
 def replay_command(spec: str, values: Values) -> str:
     place = ["--", spec] if spec.startswith("-") else [spec]
-    words = ["--replay", key_of(values)]
+    words = ["--replay", key_of(values), *["--emulate"] * ledger.is_emulating()]
     return shlex.join(["parity", "fuzz", *(words + place if place[1:] else place + words)])
 
 

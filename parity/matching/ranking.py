@@ -27,6 +27,7 @@ _MOST_OPTIONS = 8
 _REACH = 3.5
 """An option that costs this much more than the cheapest is not worth a run."""
 _OUT_OF_REACH = 5
+_NAMESAKE = 0.3
 
 
 @dataclass(frozen=True)
@@ -174,6 +175,8 @@ class Ranking:
             if use.role == "bias" and not role_of(entry):  # a norm's gain usually comes first
                 cost += bool(self._gains[use.entry.owners[0]] & ~taken.uses)
             unlike = min(unlikeness(entry.name, piece.term.name) for piece in bundle.pieces)
+            # Two tables that each side works out for itself may have one size by chance.
+            cost += 3 * (clues.is_computed and not use.entry.trainable and unlike > _NAMESAKE)
             label = " + ".join(str(piece.term) for piece in bundle.pieces)
             habit = tuple((self._general[p.term.name], p.place) for p in bundle.pieces)
             cost += 1.5 * ((habit, *use.inputs[:1]) in seen)  # the same weight of a later layer

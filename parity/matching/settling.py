@@ -195,5 +195,5 @@ def _message(lines: list[str], walk: Walk) -> str:
     )
     head = f"{len(lines)} of the port's weights cannot be settled, so none was loaded:"
     if walk.error:  # the candidates are only what the pass had not come to
-        return f"{walk.error}\nUntil the port runs, {head.removesuffix(':')}."
+        return "\n  ".join([f"{walk.error}\nUntil the port runs, {head}", *shown])
     return "\n  ".join([head, *shown]) + f"\n{advice}"

@@ -35,7 +35,9 @@ def find_architectures(library: ModuleType, names: Sequence[str]) -> list[Archit
         for kind, found in MODEL_MAPPING_NAMES.items()
     }
     if not names:
-        firsts = {class_name: kind for kind, class_name in reversed(bases.items())}
+        # Of the types that share a class, such as llama and code_llama, the one it is named for.
+        ranked = sorted(bases, key=lambda kind: _letters(bases[kind]) == f"{_letters(kind)}model")
+        firsts = {bases[kind]: kind for kind in ranked}
         offered = set(dir(library))
         found = [Architecture(k, name) for name, k in firsts.items() if name in offered]
         if not found:

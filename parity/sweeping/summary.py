@@ -27,7 +27,9 @@ def detail_of(outcome: Outcome) -> str:
         return outcome.message.strip().partition("\n")[0]
     if outcome.passed:
         worst = max((output.measurement.error for output in outcome.outputs), default=0)
-        return f"{len(outcome.layers)} layers, outputs within {worst:.1e}"
+        skipped = sum(layer.side == "port" for layer in outcome.unpaired)
+        rest = f", {skipped} not compared" * bool(skipped)
+        return f"{len(outcome.layers)} layers, outputs within {worst:.1e}{rest}"
     faults = [
         f"{numbered(cell(place.path) for place in finding.places)}: {finding.cause}"
         for finding in outcome.findings
