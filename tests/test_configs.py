@@ -192,7 +192,7 @@ def test_only_what_changes_the_numbers_is_an_error(saved, port, changes, wrong):
         (bert.PORT, {"is_decoder": True}, ["is_decoder"]),
         (bert.PORT, {"hidden_act": "relu", "layer_norm_eps": 1e-3}, []),
         (bert.PORT, {"hidden_act": "mish"}, ["hidden_act"]),
-        (bert.PORT, {"model_type": "roberta", "pad_token_id": 1}, ["pad_token_id"]),
+        (bert.PORT, {"model_type": "roberta", "pad_token_id": 1}, ["model_type"]),
         (gpt2.PORT, {"reorder_and_upcast_attn": True, "scale_attn_weights": False}, []),
         (gpt2.PORT, {"add_cross_attention": True}, ["add_cross_attention"]),
         (gpt2.PORT, {"sliding_window": 64}, ["sliding_window"]),

@@ -163,6 +163,27 @@ def test_a_kink_that_rounding_crosses_is_a_note():
     assert result.passed and "rounding" in str(result), str(result)
 
 
+@pytest.mark.parametrize("turned", [False, True])
+def test_a_kink_inside_one_cell_is_no_fault_and_hides_none(turned):
+    reference, _, inputs = kinked()
+
+    def port(gain):
+        def construct(self, x):
+            x = x @ self.weight.T + self.bias - 1e-6
+            x = ops.relu(x.swapaxes(0, 1)).swapaxes(0, 1) if turned else ops.relu(x)
+            return gain * x + ops.stop_gradient((1 - gain) * x)
+
+        first = cell(construct)
+        first.weight, first.bias = map(learners.held, reference.a.parameters())
+        return cell(lambda s, x: s.b(s.a(x)), a=first, b=dense(reference.b))
+
+    result = parity.compare_gradients(reference, port(1), inputs)
+    assert result.passed and "rounding" in str(result), str(result)
+    assert [c.path for c in parity.compare_gradients(reference, port(0.99), inputs).culprits] == [
+        "a"
+    ]
+
+
 def test_a_fault_that_only_the_free_run_has_fails():
     def construct(self, x):
         return (x if "construct" in vars(self) else ops.stop_gradient(x)).sin()

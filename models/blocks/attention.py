@@ -14,6 +14,11 @@ Pair = tuple[Tensor, Tensor]
 """Keys and values, each (batch, key heads, length, head width); or rotary cosines and sines."""
 
 
+def blocking(hidden: Tensor) -> Tensor:
+    """From 1 for what is hidden to a finite mask, also where amp has made that float16."""
+    return hidden * (-1e4 if hidden.dtype == ms.float16 else BLOCKED)
+
+
 def attention_bias(
     attention_mask: Tensor, causal: bool = False, past: int = 0, window: int | None = None
 ) -> Tensor:
@@ -29,7 +34,7 @@ def attention_bias(
         visible = visible * (behind >= 0).astype(ms.float32)
         if window is not None:
             visible = visible * (behind < window).astype(ms.float32)
-    return (1.0 - visible) * BLOCKED
+    return blocking(1.0 - visible)
 
 
 class Attention(nn.Cell):

@@ -33,7 +33,8 @@ def read_free(
     readings = trials.read(gradients, tolerance)
     if not (wrong := _wrong(readings)):
         return readings, []
-    pinned = trials.run(Course(isolates=False, exact=isolated.course.exact))
+    course = isolated.course
+    pinned = trials.run(Course(isolates=False, exact=course.exact, kinks=course.kinks))
     if _wrong(trials.read(pinned.parameters, tolerance)):
         return readings, []
     # Watching alone must not have cured it, as it would a fault of compiled or recomputed code.

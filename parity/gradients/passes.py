@@ -26,6 +26,7 @@ from parity.judging.source import Place
 from parity.records import Array, Node, Weight
 from parity.runs.bench import Bench
 from parity.runs.trace import Frame, Item, Launch, Site, Trace
+from parity.runs.treatments import Treatment
 
 if TYPE_CHECKING:
     from parity.frameworks.mindspore_gradients import Device, GradientAdapter
@@ -66,6 +67,8 @@ class Course:
     """Gates that no gradient may reach. They get zeros, so that there is something to replace."""
     exact: Collection[Frame] = ()
     """The calls whose kernels are exact."""
+    kinks: Treatment | None = None
+    """Makes each ReLU choose as the reference's does."""
     lifted: Collection[Suspect] = ()
     surveys: bool = False
     """Read the graph, and list the suspects."""
@@ -124,6 +127,8 @@ class Rig:
         port = self.port
         with ExitStack() as undo:
             gates = _Gates(self, course, undo)
+            if course.kinks:
+                undo.enter_context(course.kinks.applied())
             if course.surveys:
                 undo.enter_context(overruling(gates.is_lifted))
                 undo.callback(setattr, port, "lifts_bprop", port.lifts_bprop)

@@ -1,6 +1,6 @@
 """The isolated backward pass, and the further ones that test what it finds wrong.
 
-A wrong gradient has three innocent explanations: rounding that the reference suffers too, an
+A wrong gradient has four innocent explanations: rounding that the reference suffers too, a kink, an
 inexact kernel, and a tensor that the two models use in different but equivalent ways. A port that
 agrees everywhere needs no trial.
 """
@@ -11,6 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from parity.errors import ModelError
+from parity.gradients.kinks import SameKinks
 from parity.gradients.parameters import Parameters
 from parity.gradients.passes import Backward, Course, Rig, Suspect, Target, scope_of
 from parity.gradients.regions import Graph
@@ -55,6 +56,8 @@ class Trials:
             self.forget()
             silent = {site for site in found.gates if site in found.readings} - found.reached
             found = self.run(replace(found.course, forced=silent, surveys=True))
+        if found.failures:
+            found = self._with_same_kinks(found)
         if found.failures:
             found = self._with_exact_kernels(found)
         return self._drop_harmless(found)
@@ -117,6 +120,13 @@ class Trials:
         if isinstance(target, Site):
             return scope.node if (scope := scope_of(target)) else None
         return self.parameters.of[target].owners[0]
+
+    def _with_same_kinks(self, found: Backward) -> Backward:
+        kinks = SameKinks(self.rig.port, self.reruns.reference, self.rig.bench.feed)
+        if not kinks.choices:
+            return found
+        trial = self.run(replace(found.course, kinks=kinks))
+        return trial if kinks.moved and len(trial.failures) < len(found.failures) else found
 
     def _with_exact_kernels(self, found: Backward) -> Backward:
         graph = Graph(found)

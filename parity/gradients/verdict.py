@@ -13,10 +13,11 @@ from parity.gradients.kernels import is_merely_inexact
 from parity.gradients.passes import Backward, Target, scope_of
 from parity.gradients.tolerance import Reading, Tolerance
 from parity.gradients.trials import Trials
-from parity.judging.culprits import how_far
+from parity.judging.culprits import code_around, how_far
 from parity.judging.layers import reference_paths
 from parity.judging.source import locate
 from parity.records import Node, Weight
+from parity.reproducing import this_process
 from parity.result import (
     Culprit,
     Layer,
@@ -93,6 +94,9 @@ class Verdict:
             different_behaviour=bool(reading and reading.measurement.different_behaviour),
             evidence=diagnosis.evidence or relation,
             fix=diagnosis.fix,
+            code=code_around(place),
+            command=this_process(),
+            measurement=reading.measurement if reading else None,
         )
 
     def _relation(self, fault: Fault) -> str:

@@ -7,9 +7,11 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from parity.environment import versions
+from parity.judging.culprits import code_around
 from parity.judging.source import Place
 from parity.ranks.reports import Report
 from parity.records import Node
+from parity.reproducing import this_process
 from parity.result import Bound, Culprit, Environment, Measurement, passing_limit
 
 if TYPE_CHECKING:
@@ -80,6 +82,8 @@ def _culprit(charges: list[Charge], reports: Sequence[Report]) -> Culprit:
         evidence=cause.evidence,
         fix=cause.fix,
         rank=first.rank,
+        code=code_around(place),
+        command=this_process(),
         measurement=found,
     )
 

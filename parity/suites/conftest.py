@@ -52,24 +52,30 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 
 
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
-    """A port that is known to decode nothing gets no generation test, and some no fuzz test."""
+    """Leave out the suites that are known not to apply to a case."""
 
     def applies(item: Any) -> bool:
         case = getattr(item, "callspec", None) and item.callspec.params.get("case")
-        if item.path.name == "test_fuzz.py" and isinstance(case, Case):
+        if not isinstance(case, Case):
+            return True
+        suite, trains = item.path.stem.removeprefix("test_"), case.port.training is not False
+        if suite == "fuzz":
             return _is_fuzzed(case, config)
-        is_generation = item.path.name == "test_generation.py"
-        return not (is_generation and isinstance(case, Case)) or case.may_decode
+        if suite == "gradients":
+            return trains and _is_plain(config)
+        return case.may_decode if suite == "generation" else trains or suite != "training"
 
     items[:] = filter(applies, items)
 
 
+def _is_plain(config: pytest.Config) -> bool:
+    settings = settings_of(config)
+    return settings.mode != "graph" and settings.dtype in (None, "float32")
+
+
 def _is_fuzzed(case: Case, config: pytest.Config) -> bool:
     """Only a declaration, as it is built, in PyNative: a graph is compiled again for each shape."""
-    settings = settings_of(config)
-    if case.pretrained or case.title or case.port.fuzz is False:
-        return False
-    if settings.mode == "graph" or settings.dtype not in (None, "float32"):
+    if case.pretrained or case.title or case.port.fuzz is False or not _is_plain(config):
         return False
     try:
         is_on = check_profile(config.option.parity_fuzz) != "off"

@@ -3,21 +3,13 @@
 import pytest
 
 import parity
-from parity.plugin import OUTCOME, settings_of
+from parity.plugin import OUTCOME
 
 
 def test_gradients_agree(case, check, request):
     from parity.gradient_comparison import NotComparableError
 
-    name, training, settings = (
-        f"{case.name}-gradients",
-        case.port.training,
-        settings_of(request.config),
-    )
-    if training is False:
-        pytest.skip("The port declares training=False.")
-    if settings.recordings or settings.mode == "graph" or settings.dtype not in (None, "float32"):
-        pytest.skip("Gradients are compared in float32 and PyNative, with a live reference.")
+    name, training = f"{case.name}-gradients", case.port.training
 
     def compare(settings):
         with case.built(settings) as built:

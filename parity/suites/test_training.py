@@ -23,8 +23,6 @@ def test_training_agrees(case, is_long, exhibit, request):
     from parity.training.declared import CANNOT_TRAIN, checks_of
 
     settings, failures = settings_of(request.config), []
-    if case.port.training is False:
-        pytest.skip("The port declares training=False.")
     try:
         for result in checks_of(case, settings, is_long):
             exhibit(result.section)
