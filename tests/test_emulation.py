@@ -412,6 +412,6 @@ def test_mindspores_documented_examples_give_their_results():
     emulating = {name: outcome for name, outcome in outcomes.items() if outcome[0]}
     random = {"InplaceNormal", "MultinomialExt", "Embedding"}
     wrong = {name for name, (used, fault) in emulating.items() if fault and not used & random}
-    # One example prints two results in one place, and one goes on to an operator outside mint.
-    assert wrong == {"Tensor.repeat_interleave", "mint.linalg.vector_norm"}
+    # These print two results in one place, call no valid overload, and leave mint.
+    assert wrong == {"Tensor.repeat_interleave", "Tensor.count_nonzero", "mint.linalg.vector_norm"}
     assert len(emulating) > 190
