@@ -104,6 +104,18 @@ def test_a_constructor_may_read_and_write_its_weights():
     assert layer.weight.has_init and layer.bias.asnumpy().tolist() == [3] * 4
 
 
+def test_a_constructor_that_refuses_is_not_tried_again_with_real_weights():
+    calls = []
+
+    def refuse():
+        calls.append(None)
+        raise RuntimeError("only linear scaling")
+
+    with pytest.raises(RuntimeError, match="only linear"):
+        mindspore_side.built_lazily(refuse)
+    assert len(calls) == 1
+
+
 def test_a_reference_without_a_mask_is_given_none():
     class Unmasked(torch.nn.Module):
         def forward(self, input_ids):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import logging
 import os
+import re
 import sys
 import traceback
 import weakref
@@ -31,6 +32,7 @@ VERSION = str(ms.__version__)
 
 _PLUMBING = (compiling.SOURCE, f"{Path(__file__).parents[1]}{os.sep}", inspect.getfile(ExitStack))
 _EXECUTOR = ms.common.api._pynative_executor
+_NO_VALUES = re.compile(r"is uninitialized|has no device|device_address\] is null")
 _TARGETS = {"cpu": "CPU", "gpu": "GPU", "ascend": "Ascend"}
 _NEEDS = {
     "gpu": "an NVIDIA card, its driver, and CUDA 11.1 or 11.6 with cuDNN 8",
@@ -131,8 +133,12 @@ def uninitialised() -> Iterator[None]:
 
 def built_lazily(build: Callable[[], Any]) -> Any:
     """A cell that is `uninitialised`, unless its constructor works on its weights."""
-    with suppress(Exception), uninitialised():
-        return build()
+    try:
+        with uninitialised():
+            return build()
+    except RuntimeError as error:
+        if not _NO_VALUES.search(str(error)):  # a full-size model must not be drawn in vain
+            raise
     with patch.object(ms.Parameter, "init_param", True, create=True):
         return build()
 
