@@ -88,7 +88,7 @@ def test_a_config_as_windows_saves_it(tmp_path, encoding):
         ('{"model_type": "bert", "num_attention_heads": 0}', "num_attention_heads is 0"),
         (
             '{"model_type": "clip", "text_config": {"hidden_size": 9}}',
-            r"hidden size \(9\) is not a",
+            r"hidden.size \(9\),? is not",
         ),
         ('{"model_type": "mine", "dim": 10, "n_heads": 4}', "not divisible"),
     ],
@@ -225,6 +225,7 @@ def test_scaling_that_the_port_refuses_or_reads_only_in_part(saved):
     assert "low_freq_factor" in partly.remark
 
 
+@pytest.mark.skipif(transformers.__version__ < "5", reason="it has no rope_parameters")
 def test_scaling_by_type_of_layer_that_the_port_leaves_unread():
     def build(config):
         widths = [table["rope_theta"] for table in config.rope_parameters.values()]

@@ -9,7 +9,7 @@ from typing import Any
 from parity.configs import effects
 from parity.configs.effects import UNKNOWN
 from parity.configs.findings import spell
-from parity.configs.names import meaning, spelling, value_of
+from parity.configs.names import group, meaning, spelling, value_of
 from parity.configs.reading import Fields, config_of, fields_of, is_config
 from parity.configs.schema import parameters_of
 from parity.configs.translation import Level, levels_of
@@ -33,6 +33,8 @@ class Judge:
         value, path = level.fields[name], prefix + name
         if why := effects.harmless(name):
             return False, why
+        if group(name) == "generation" and name not in parameters_of(type(level.config)):
+            return False, "it acts only in generation"  # transformers 4 gives every config these
         if assumed is UNKNOWN:
             if verdict := self._by_neutral_value(prefix, name):
                 return verdict
