@@ -307,6 +307,7 @@ def test_a_step_that_is_wrong_only_when_compiled():
 def test_a_bundled_decoder_passes_both_suites_compiled():
     with Case(llama.PORT).built(Settings.parse("cpu", "cpu", (), "graph")) as built:
         forward, decoded = built.compare(), built.compare_generation()
-    assert (forward.passed, forward.environment.mode, len(forward.layers)) == (True, "graph", 36)
+    assert forward.passed, str(forward)
+    assert (forward.environment.mode, len(forward.layers)) == ("graph", 36)
     assert decoded.passed, decoded
     assert [step.number for step in decoded.generation.steps if step.way == "compiled"] == [0, 1, 2]

@@ -256,7 +256,8 @@ def test_this_checkout_s_short_spellings_offline(tmp_path, monkeypatch):
     options = ["--port", "gpt2", "--device=Cpu", "--fuzz=off", f"--reports={tmp_path}"]
     code, printed = run_pytest("parity/", *options, cwd=CHECKOUT)
     assert code == 0, printed
-    assert [result.name for result in parity.load_results(tmp_path / "results.json")] == ["gpt2"]
+    names = [result.name for result in parity.load_results(tmp_path / "results.json")]
+    assert names == ["gpt2", "gpt2-gradients"]
     assert "test_operators" not in printed
 
 

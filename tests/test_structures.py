@@ -406,3 +406,32 @@ def test_a_cache_that_a_cell_returns_is_no_suspect():
     mix = cell(lambda self, x: (self.out(x), ops.stack([x, 2 * x])), out=dense(parts["mix"]))
     port = cell(construct, mix=mix, other=dense(parts["other"]), norm=norm(parts["norm"]))
     assert culprits(parity.compare(reference, port, (X,))) == [""]
+
+
+def test_a_stock_cell_is_not_blamed_for_the_residual_that_its_caller_left_out():
+    reference = module(
+        lambda s, x: s.b(s.act(x + s.a(x))),
+        a=tnn.Linear(16, 16),
+        act=tnn.ReLU(),
+        b=tnn.Linear(16, 4),
+    )
+    unit = cell(lambda s, x: s.out(s.a(x)), a=dense(reference.a), out=nn.ReLU())
+    result = parity.compare(reference, nn.SequentialCell(unit, dense(reference.b)), (X,))
+    assert [(c.path, c.cause) for c in result.culprits] == [("0", "residual")]
+
+
+def test_a_slight_error_that_is_larger_in_the_padded_sample_is_no_lost_mask():
+    reference = module(
+        lambda s, x, key_padding_mask: s.b(functional.gelu(s.a(x))),
+        a=tnn.Linear(16, 16),
+        b=tnn.Linear(16, 4),
+    )
+    port = cell(
+        lambda s, x, mask: s.b(s.act(s.a(x))),
+        a=dense(reference.a),
+        act=nn.GELU(),
+        b=dense(reference.b),
+    )
+    mask = np.arange(5) >= np.array([[5], [3]])
+    for gain in np.linspace(0.5, 2, 7, dtype=np.float32):
+        assert blamed(reference, port, (gain * np.stack([0.8 * X[0], X[1]]), mask)) == ["act"]

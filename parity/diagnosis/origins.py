@@ -18,6 +18,8 @@ from parity.runs.trace import Frame, Site, Trace
 from parity.steps import rerun
 
 _PLACES = 256
+_OF_CALLERS = ("residual", "wiring")
+"""A framework's leaf cell works on what it is given, and cannot make these mistakes."""
 
 
 def is_in_doubt(site: Site) -> bool:
@@ -43,7 +45,9 @@ def origin_of(
     if first and first.item.maker:
         return first.item.maker, first
     frame = culprit
-    if mistake.cause == "attention-mask":
+    if mistake.cause in _OF_CALLERS and culprit.node.builtin and not culprit.children:
+        frame = next((outer for outer in culprit.lineage() if not outer.node.builtin), culprit)
+    elif mistake.cause == "attention-mask":
         frame = _owing_mask(culprit, scene)
     elif fault.is_presumed:
         frame = _unfinished(culprit, mistake, trace) or culprit

@@ -64,8 +64,10 @@ def judge(
         else:
             problems.append(Problem("weight", lone.sentence))
     found = find_faults(bench, trace, set(charges))
+    redirected = set[Frame]()
     for number, fault in enumerate(found):
         if origin := trace.origins.get(fault.first_seen):
+            redirected |= {fault.culprit} - {origin[0]}
             found[number] = replace(fault, culprit=origin[0], handed_over=origin[1])
     faults = [fault for fault in found if not _tolerated(fault, bench, excused)]
     ran = {frame.node for frame in trace.frames}
@@ -74,7 +76,7 @@ def judge(
         # A part that is never called, as attention's out_proj, answers for its own wrong weights.
         idle = (part for part in fault.culprit.node.children if part not in ran and part in charges)
         charges[next(idle, fault.culprit.node)].faults.append(fault)
-    redirected = {fault.site.frame for fault in found if fault.culprit is not fault.site.frame}
+    redirected |= {fault.site.frame for fault in found if fault.culprit is not fault.site.frame}
     for frame in trace.frames:
         if found and _holds_anothers_weights(frame) and frame not in redirected:
             charges[frame.node].misplaced = True

@@ -284,11 +284,8 @@ class Checker:
         masks = self._bench.padding.masks
         if not masks or not value.floating:
             return ()
-        reference = value.load()
-        is_off = (
-            np.abs(aligned - reference) > self._tolerance.element(value) * np.abs(reference).max()
-        )
-        is_off &= True if value.hidden is None else ~value.hidden
+        gaps = _visible_gaps(aligned, value)
+        is_off = gaps > min(self._tolerance.element(value) * np.abs(value.load()).max(), _low(gaps))
         return tuple(
             shape
             for shape, hidden in masks.items()
@@ -311,9 +308,21 @@ class Checker:
         if axis is None:
             return False
         whole = np.broadcast_to(~hidden.any(axis, keepdims=True), value.shape)
-        reference = value.load()[whole]
-        gap = np.abs(aligned[whole] - reference).max(initial=0)
-        return bool(gap <= self._tolerance.element(value) * np.abs(reference).max(initial=0))
+        gaps, scale = _visible_gaps(aligned, value), np.abs(value.load()[whole]).max(initial=0)
+        return bool(
+            gaps[whole].max(initial=0) <= min(self._tolerance.element(value) * scale, _low(gaps))
+        )
+
+
+def _visible_gaps(aligned: Array, value: Value) -> Array:
+    gaps: Array = np.abs(aligned - value.load())
+    return gaps if value.hidden is None else np.where(value.hidden, 0, gaps)
+
+
+def _low(gaps: Array) -> float:
+    """A slight error of all samples may cross the tolerance in only some, and this in all."""
+    worst = float(gaps.max())
+    return worst / 3 if worst < np.inf else np.inf
 
 
 def _checksum(array: Array) -> bytes:
