@@ -12,7 +12,8 @@ import torch
 from mindspore import nn, ops
 
 from parity.cli import main
-from parity.frameworks import mindspore_side, operator_running
+from parity.errors import lacking_kernel
+from parity.frameworks import mindspore_side
 from parity.operators import catalogue, defaults, known
 from parity.operators.measuring import check, measure
 from parity.operators.records import Platform, Remedy
@@ -216,7 +217,7 @@ def test_the_command_s_exit_codes(capsys, arguments, code, words):
 
 
 def test_an_ordinary_error_is_no_missing_kernel():
-    assert operator_running.lacking_kernel(RuntimeError("The kernel Var unregistered.")) == "Var"
+    assert lacking_kernel(RuntimeError("The kernel Var unregistered.")) == "Var"
     assert (
         check(with_port("ops.sin", lambda x: x @ x), "nan", "value", "float16").verdict == "wrong"
     )

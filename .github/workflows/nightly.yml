@@ -31,6 +31,28 @@ jobs:
     secrets:
       HF_TOKEN: ${{ secrets.HF_TOKEN }}
 
+  public:
+    strategy:
+      fail-fast: false
+      matrix:
+        library: [mindone, mindcv, mindformers]
+    runs-on: ubuntu-latest
+    timeout-minutes: 120
+    env:
+      PIP_NO_CACHE_DIR: "1"
+      HF_TOKEN: ${{ secrets.HF_TOKEN }}
+    steps:
+      - uses: actions/checkout@v6
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.11"
+      - name: Make room for the frameworks
+        run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
+      - run: pip install tox
+      - run: tox -e ${{ matrix.library }}
+
   # To opt in, register a runner with these labels, and set the repository variable to its cards,
   # such as 0,1,2,3.
   ascend:

@@ -84,7 +84,7 @@ class Rotary(nn.Cell):
     def __init__(self, config: Any, head_width: int) -> None:
         super().__init__()
         # transformers 4 has rope_scaling, with rope_theta beside it.
-        rope = getattr(config, "rope_parameters", None) or config.rope_scaling or {}
+        rope = getattr(config, "rope_parameters", getattr(config, "rope_scaling", None)) or {}
         kind = rope.get("rope_type") or rope.get("type") or "default"
         if kind not in SCALINGS:
             raise ValueError(f"The rope type {kind!r} is none of {', '.join(SCALINGS)}.")

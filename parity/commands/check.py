@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from parity import reproducing
 from parity.commands import AGREES, COULD_NOT_RUN, DIVERGES, stopwatch
 from parity.commands.config import SOURCE_OPTIONS
+from parity.emulation.emulating import emulating_if
 from parity.errors import ParityError, UsageError
 from parity.options import OPTIONS
 
@@ -93,7 +94,9 @@ def run(arguments: argparse.Namespace) -> int:
         progress(source, "checking the config")
         command = _command(arguments, [source, *named], None)
         try:
-            routed = source_cases(source, arguments.port, arguments.smoke, arguments.vouch, ports)
+            with emulating_if(settings.emulate):
+                given = arguments.port, arguments.smoke, arguments.vouch
+                routed = source_cases(source, *given, ports)
             cases += [(case, command) for case in routed]
         except ParityError as error:
             note_error(source, source, "config", command, error)
@@ -113,7 +116,9 @@ def run(arguments: argparse.Namespace) -> int:
             from parity.harness.sections import config_sections
 
             ran_on = found.checks[-1].ran_on
-            found.sections.extend(replace(each, ran_on=ran_on) for each in config_sections(case))
+            with emulating_if(settings.emulate):
+                sections = list(config_sections(case))
+            found.sections.extend(replace(each, ran_on=ran_on) for each in sections)
     print("", *summary_table(found.results, [case.name for case in found.not_run]), sep="\n")
     print(publish(arguments.reports, found))
     return COULD_NOT_RUN if found.not_run else AGREES if found.passed else DIVERGES

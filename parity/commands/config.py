@@ -9,7 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from parity.commands import AGREES, DIVERGES
+from parity.emulation.emulating import on_request
 from parity.errors import ConfigError, UsageError
+from parity.options import OPTIONS
 
 SOURCE_OPTIONS: dict[str, dict[str, Any]] = {
     "--port": {
@@ -38,6 +40,7 @@ def add_parser(subparsers: Any) -> argparse.ArgumentParser:
     for name, settings in SOURCE_OPTIONS.items():
         parser.add_argument(name, **settings)
     parser.add_argument("-o", "--output", metavar="FILE", help="write the port's config here")
+    parser.add_argument("--emulate", **OPTIONS["emulate"])
     parser.add_argument("--overwrite", action="store_true", help="replace that file if it exists")
     parser.add_argument(
         "--smoke", action="store_true", help="shrink it; this needs no port for its model_type"
@@ -45,6 +48,7 @@ def add_parser(subparsers: Any) -> argparse.ArgumentParser:
     return parser
 
 
+@on_request
 def run(arguments: argparse.Namespace) -> int:
     from parity.configs.findings import save_fields
     from parity.configs.reading import config_of, locate, read_fields, saved_fields

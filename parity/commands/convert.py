@@ -9,12 +9,15 @@ from typing import TYPE_CHECKING, Any
 
 from parity.commands import AGREES, stopwatch
 from parity.commands.config import SOURCE_OPTIONS
+from parity.emulation.emulating import on_request
+from parity.options import OPTIONS
 
 if TYPE_CHECKING:
     from parity.harness.counterparts import Counterparts
 
 CHECKPOINT_OPTIONS: dict[str, dict[str, Any]] = {
     **SOURCE_OPTIONS,
+    "--emulate": OPTIONS["emulate"],
     "--mapping": {"metavar": "FILE", "help": "a saved mapping; with it, no port is needed"},
     "--config": {
         "metavar": "SOURCE",
@@ -60,6 +63,7 @@ def use_cpu() -> None:
     use_device("cpu")
 
 
+@on_request
 def run(arguments: argparse.Namespace) -> int:
     progress = partial(stopwatch(), arguments.target)
     from parity.harness.converting import convert_with

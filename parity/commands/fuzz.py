@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from parity import reproducing
 from parity.commands import AGREES, COULD_NOT_RUN, DIVERGES, stopwatch
+from parity.emulation.emulating import emulating_if
 from parity.errors import ParityError, UsageError
 from parity.options import FUZZ_CASES, OPTIONS
 
@@ -39,7 +40,7 @@ def add_parser(subparsers: Any) -> argparse.ArgumentParser:
     add("--pin", action="store_true", help="save each counterexample, or the replayed case")
     add("--pins", metavar="FOLDER", help="the pinned cases (default: fixtures/counterexamples)")
     add("--list", action="store_true", help="show what would be drawn, and run nothing")
-    for name in ("device", "reference-device", "limits", "reports"):
+    for name in ("device", "reference-device", "limits", "emulate", "reports"):
         add(f"--{name}", **OPTIONS[name])
     return parser
 
@@ -53,7 +54,7 @@ def run(arguments: argparse.Namespace) -> int:
     from parity.report.saving import publish
 
     check_profile(arguments.profile)
-    settings = Settings.parse(arguments.device, arguments.reference_device, arguments.limits)
+    settings = Settings.of(arguments)
     settings.require_devices()
     settings.use_devices()
     ports = find_ports(arguments.ports, (), Path.cwd())
@@ -87,7 +88,7 @@ def _command(spec: str, arguments: argparse.Namespace, seed: int | None) -> str:
 
 
 def _flags(arguments: argparse.Namespace) -> list[str]:
-    return reproducing.flags(vars(arguments), ("device", "reference-device", "limits"))
+    return reproducing.flags(vars(arguments), ("device", "reference-device", "limits", "emulate"))
 
 
 def _run_of(found: FuzzResult, arguments: argparse.Namespace, command: str) -> Run:
@@ -112,7 +113,8 @@ def _run_one(
     if port.fuzz is False:
         raise UsageError(f"Port {port.name!r} declares fuzz=False. Remove that to fuzz it.")
     if arguments.list:
-        print(port.name, *listing(Subject(port).space), sep="\n  ")
+        with emulating_if(settings.emulate):
+            print(port.name, *listing(Subject(port).space), sep="\n  ")
         return None
     folder = Path(arguments.pins) if arguments.pins else pins.folder_of(port, Path.cwd())
     if arguments.replay is not None:

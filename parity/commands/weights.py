@@ -10,6 +10,7 @@ from typing import Any
 
 from parity.commands import AGREES, COULD_NOT_RUN, DIVERGES, stopwatch
 from parity.commands.convert import CHECKPOINT_OPTIONS, counterparts, use_cpu
+from parity.emulation.emulating import on_request
 from parity.errors import ParityError, UsageError
 from parity.options import OPTIONS
 
@@ -39,6 +40,7 @@ def add_parser(subparsers: Any) -> argparse.ArgumentParser:
     return parser
 
 
+@on_request
 def run(arguments: argparse.Namespace) -> int:
     from parity.conversion.reading import PORT_SUFFIXES
     from parity.harness.weights import compare_checkpoints

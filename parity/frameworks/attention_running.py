@@ -14,6 +14,7 @@ import torch
 
 from parity.attention.cases import AttentionCase
 from parity.attention.kernels import Attend, AttentionKernel
+from parity.errors import lacking_kernel
 from parity.frameworks import compiling, mindspore_side, operator_running, torch_side
 from parity.frameworks.devices import Device
 from parity.records import Array
@@ -39,7 +40,7 @@ def is_out_of_memory(error: Exception) -> bool:
 
 def lacking(error: Exception) -> str | None:
     """The reason, if a framework says that it has no kernel for these arguments."""
-    if name := operator_running.lacking_kernel(error):
+    if name := lacking_kernel(error):
         return f"MindSpore has no {name} kernel for it on this device"
     if _NO_BACK_END.search(str(error)):
         return "torch says that this back end does not take it on this device"

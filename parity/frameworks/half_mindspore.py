@@ -12,6 +12,7 @@ import mindspore as ms
 from mindspore import ops
 
 from parity import trees
+from parity.emulation import ledger
 from parity.errors import DeviceError
 from parity.frameworks import compiling
 from parity.frameworks.kernels import Interception, Kernel
@@ -29,7 +30,7 @@ _PRODUCT = re.compile(r"MatMul|Conv|Dense|Linear|addb?mm|BiasAdd", re.IGNORECASE
 def require_matmul(dtype: str) -> None:
     """Raise unless MindSpore can multiply matrices of this dtype on its present device."""
     target = str(ms.get_context("device_target"))
-    if not _has_matmul(dtype, target):
+    if not ledger.is_emulating() and not _has_matmul(dtype, target):
         other = "float16" if dtype == "bfloat16" else "float32"
         raise DeviceError(
             f"The port cannot run in {dtype}: MindSpore {VERSION} has no {dtype} matmul on this "

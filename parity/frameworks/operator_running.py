@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -15,22 +14,6 @@ import torch
 from parity.frameworks import mindspore_side, torch_side
 from parity.operators.records import Function
 from parity.records import Array
-
-_NO_KERNEL = re.compile(
-    r"The kernel (\w+) unregistered"
-    r"|Create kernelmod for op (\w+) failed"
-    r"|Select \w+ (?:operator|op) ?\[([\w/-]+)\] fail"
-    r"|Unsupported op \[(\w+)\]"
-    r"|Can ?not select a valid kernel info for \[([\w/-]+)\]"
-    r"|(aclnn\w+) (?:or \w+ )?not in ",
-    re.IGNORECASE,
-)
-
-
-def lacking_kernel(error: Exception) -> str | None:
-    """The kernel's name, if MindSpore says that the device has none for these arguments."""
-    match = _NO_KERNEL.search(str(error))
-    return match and next(group for group in match.groups() if group)
 
 
 @contextmanager

@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import cache, partial
+from itertools import product
 from typing import Any
 from unittest.mock import patch
 
@@ -226,6 +227,8 @@ class TorchAdapter(Adapter):
                 if part.training:
                     undo.callback(setattr, part, "training", True)
                     part.training = False
+            for holder, name in product((torch, torch.Tensor), ("sort", "argsort")):
+                undo.enter_context(patch.object(holder, name, _stable(getattr(holder, name))))
             # The fused encoder layer calls none of its submodules.
             undo.callback(backends.mha.set_fastpath_enabled, backends.mha.get_fastpath_enabled())
             backends.mha.set_fastpath_enabled(False)
@@ -242,6 +245,16 @@ class TorchAdapter(Adapter):
             yield
 
 
+def _stable(sort: Any) -> Any:
+    """torch leaves the order of ties open, so a router may send tokens in any order."""
+
+    def stable(input: Any, dim: int = -1, descending: bool = False, **rest: Any) -> Any:
+        dim = rest.pop("axis", dim)
+        return sort(input, dim=dim, descending=descending, **{**rest, "stable": True})
+
+    return stable
+
+
 class _Operators(TorchFunctionMode):
     def __init__(self, listener: OperatorListener, attributes: bool) -> None:
         super().__init__()
@@ -250,6 +263,8 @@ class _Operators(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if torch._C._are_functorch_transforms_active():  # under vmap a tensor has no values
+            return func(*args, **kwargs)
         name = getattr(func, "__name__", "").strip("_")
         redispatch = getattr(torch.overrides, "redispatch_function", None)
         if name == "multi_head_attention_forward" and redispatch:

@@ -86,7 +86,7 @@ class Settings:
             from parity.frameworks import torch_side
 
             torch_side.find_device(self.reference_device)
-        if self.dtype == "bfloat16":
+        if self.dtype == "bfloat16" and not self.emulate:
             from parity.frameworks import half_mindspore
 
             self.use_devices()
@@ -153,17 +153,19 @@ class Case:
         from parity.frameworks import mindspore_side
 
         declared = self.port
-        lazily = nullcontext() if declared.weights is None else mindspore_side.uninitialised()
-        with self.running("port", "building the port"), lazily:
-            return declared.port(*_given(port_config_of(declared, config)))
+        with self.running("port", "building the port"):
+            given = _given(port_config_of(declared, config))
+            if declared.weights is None:
+                return declared.port(*given)
+            return mindspore_side.built_lazily(lambda: declared.port(*given))
 
     def build_port(self) -> Any:
         """The port alone, on the declared config. Its weights take no memory until they are set."""
         from parity.frameworks import mindspore_side
 
-        with self.running("port", "building the port"), mindspore_side.uninitialised():
+        with self.running("port", "building the port"):
             config = port_config_of(self.port, copy.deepcopy(self.port.config))
-            return self.port.port(*_given(config))
+            return mindspore_side.built_lazily(lambda: self.port.port(*_given(config)))
 
     def build_reference(self) -> Any:
         """The reference alone, on the declared config. One of transformers' gets no values."""

@@ -69,7 +69,9 @@ def spec_of(port: Port, selected: Iterable[str], configured: Iterable[str], fold
             continue
         source = spec if spec.endswith(".py") else _split(spec)[0]
         with suppress(UsageError):  # a checkpoint's folder may have a colon too
-            for name in (n for n, held in vars(_import(source, start)).items() if held is port):
+            for name in (
+                n for n, held in vars(import_source(source, start)).items() if held is port
+            ):
                 is_moved = source.endswith(".py") and start != Path.cwd()
                 return f"{start / source if is_moved else source}:{name}"
     return port.name
@@ -90,7 +92,7 @@ def _load(spec: str, folder: Path, named: dict[str, Port]) -> list[Port]:
             )
         place = places[spec]
     source, attribute = (place, "") if place.endswith(".py") else _split(place)
-    module = _import(source, folder)
+    module = import_source(source, folder)
     declared = {name: port for name, port in vars(module).items() if isinstance(port, Port)}
     ports = [p for name, p in declared.items() if attribute in ("", name, p.name)]
     if not ports:
@@ -105,7 +107,7 @@ def _split(place: str) -> tuple[str, str]:
     return (source, attribute) if colon else (place, "")
 
 
-def _import(source: str, folder: Path) -> ModuleType:
+def import_source(source: str, folder: Path) -> ModuleType:
     try:
         if source.endswith(".py"):
             return _import_file((folder / source).resolve())

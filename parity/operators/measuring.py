@@ -10,7 +10,7 @@ from functools import cached_property
 
 import numpy as np
 
-from parity.errors import summarise
+from parity.errors import lacking_kernel, summarise
 from parity.frameworks import mindspore_side, torch_side
 from parity.frameworks import operator_running as running
 from parity.frameworks.devices import Device
@@ -144,7 +144,7 @@ class _Trial:
                 run = self._sample.runner(*how)
                 runs = [run() for _ in range(2 if self._probe == "twice" else 1)]
         except Exception as error:
-            kernel = running.lacking_kernel(error)
+            kernel = lacking_kernel(error)
             if kernel or self._refuses_the_dtype(port):
                 return Judgement(MISSING, detail=f"no {self._dtype} kernel for {kernel or 'it'}")
             return Judgement(WRONG, detail=f"raises {summarise(error)}")

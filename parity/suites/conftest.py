@@ -1,12 +1,13 @@
 """Parametrises the suites over the declared ports."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import pytest
 
 from parity.attention import summary
+from parity.emulation.emulating import emulating_if
 from parity.errors import ParityError
 from parity.fuzzing.pins import folder_of, pins_in
 from parity.harness.cases import Case, Settings
@@ -38,12 +39,13 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     config = metafunc.config
     try:
         settings_of(config).use_devices()
-        cases = select_cases(
-            config.option.parity_port,
-            config.getini("parity_ports"),
-            config.rootpath,
-            config.option.parity_pretrained,
-        )
+        with emulating_if(config.option.parity_emulate):
+            cases = select_cases(
+                config.option.parity_port,
+                config.getini("parity_ports"),
+                config.rootpath,
+                config.option.parity_pretrained,
+            )
     except ParityError as error:
         raise pytest.Collector.CollectError(str(error)) from None
     slow = [pytest.mark.slow]
@@ -82,6 +84,13 @@ def _is_fuzzed(case: Case, config: pytest.Config) -> bool:
         return is_on or bool(pins_in(folder_of(case.port, config.rootpath), case.port.name))
     except ParityError as error:
         raise pytest.UsageError(str(error)) from None
+
+
+@pytest.fixture(autouse=True)
+def _emulating(request: pytest.FixtureRequest) -> Iterator[None]:
+    """In the suites about ports. Those about the device show it as it is."""
+    with emulating_if(request.config.option.parity_emulate and "case" in request.fixturenames):
+        yield
 
 
 @pytest.fixture

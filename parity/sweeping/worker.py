@@ -19,7 +19,7 @@ import numpy as np
 from parity.capture.inputs import Feed
 from parity.errors import ParityError, UsageError, summarise
 from parity.harness.cases import Case, Settings
-from parity.harness.registry import _import
+from parity.harness.registry import import_source
 from parity.report.run import NotRun
 from parity.result import Result
 from parity.sweeping.architectures import Architecture, declare, find_architectures
@@ -74,7 +74,7 @@ def _serve(job: Job, scratch: Path, pipe: Connection) -> None:
     try:
         job.settings.require_devices()
         job.settings.use_devices()
-        library = _import(job.library, job.folder)
+        library = import_source(job.library, job.folder)
         while True:
             asked = pipe.recv()
             is_one = isinstance(asked, Architecture)
