@@ -69,9 +69,8 @@ def spec_of(port: Port, selected: Iterable[str], configured: Iterable[str], fold
             continue
         source = spec if spec.endswith(".py") else _split(spec)[0]
         with suppress(UsageError):  # a checkpoint's folder may have a colon too
-            for name in (
-                n for n, held in vars(import_source(source, start)).items() if held is port
-            ):
+            declared = vars(import_source(source, start))
+            for name in (name for name, held in declared.items() if held is port):
                 is_moved = source.endswith(".py") and start != Path.cwd()
                 return f"{start / source if is_moved else source}:{name}"
     return port.name
