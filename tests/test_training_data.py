@@ -109,3 +109,36 @@ def test_the_adapter_fixes_fields_order_and_dtypes():
 def test_a_bad_batch_is_told(batch, words):
     with pytest.raises(parity.UsageError, match=words):
         parity.BatchAdapter()(batch)
+
+
+def normalised(images, std=(0.2, 0.25, 0.3)):
+    mean, std = (np.float32(each)[:, None, None] for each in ((0.5, 0.4, 0.3), std))
+    return [{"image": (images - mean) / std}]
+
+
+@pytest.mark.parametrize(
+    ("ours", "causes", "words"),
+    [
+        (normalised(IMAGES * 255), ["scale"], "Rescale(1 / 255, 0)"),
+        (normalised(IMAGES / 255), ["scale"], "only once"),
+        (normalised(IMAGES, (0.5, 0.5, 0.5)), ["scale"], "mean and std"),
+        (normalised(IMAGES[:, ::-1]), ["layout"], "BGR"),
+        (normalised(IMAGES[:, ::-1] * 255), ["layout", "scale"], "BGR"),
+        ([{"image": IMAGES.transpose(0, 2, 3, 1)}], ["layout", "scale"], "HWC2CHW"),
+        (normalised(IMAGES**2), ["unknown"], "values differ"),
+    ],
+)
+def test_a_mistake_under_normalize(ours, causes, words):
+    result = parity.compare_batches(normalised(IMAGES), ours)
+    assert [culprit.cause for culprit in result.culprits] == causes and words in str(result)
+
+
+def test_a_mask_s_large_number_hides_no_difference():
+    theirs, ours = ([{"bias": np.float32([[slope, -1e9]])}] for slope in (0.5, 2))
+    assert found(theirs, ours) and not found(theirs, theirs)
+
+
+def test_an_accepted_batch_size_still_compares_the_samples():
+    halves = [{"image": IMAGES[:2]}, {"image": IMAGES[2:]}]
+    assert found(halves, [{"image": IMAGES}], accept=["batch-size"]) == []
+    assert found(halves, [{"image": IMAGES * 2}], accept=["batch-size"]) == [("image", "scale")]

@@ -163,3 +163,30 @@ def test_the_command(tmp_path, monkeypatch, capsys):
     assert main(["losses", "a.csv", "b.csv", "--early-steps", "0"]) == 0
     assert main(["losses", "a.csv", "absent.csv"]) == 2
     assert (tmp_path / "reports" / "index.html").exists()
+
+
+def test_a_log_that_ends_early_fails_unless_that_is_meant(judge):
+    short = table(LOSSES[:3])
+    for result in (judge(short), judge(table(LOSSES), short), judge(short, steps=4)):
+        assert [(c.cause, c.step) for c in result.culprits] == [("log-ends", 4)]
+    assert judge(short, steps=3).passed
+    assert judge(table([*LOSSES[:30], *LOSSES[30:] + 1]), steps=30).passed
+    assert judge("step,loss\n" + "".join(f"{s},{LOSSES[s - 1]}\n" for s in (25, 50))).passed
+
+
+def test_no_nan_hides_a_gap(judge):
+    sparse = "step,loss\n" + "".join(f"{s},{LOSSES[s - 1]}\n" for s in (25, 50))
+    (culprit,) = judge(table(np.where(STEPS < 55, LOSSES, np.nan)), sparse).culprits
+    assert (culprit.cause, culprit.step) == ("non-finite", 55)
+    checks = table(LOSSES, [1, 1, 1, np.nan, 1, 1]), table(LOSSES, np.ones(6))
+    assert "not finite at step 40" in str(judge(*checks))
+    gappy = np.where(STEPS == 58, np.nan, LOSSES)
+    assert not judge(table(gappy + 0.004 * np.maximum(STEPS - 25, 0)), table(gappy)).passed
+
+
+def test_logs_that_leave_almost_nothing_to_judge_are_refused(judge):
+    dead = table(np.where(STEPS < 3, LOSSES, np.nan))
+    with pytest.raises(parity.UsageError, match="no finite loss after step 2"):
+        judge(dead, dead)
+    with pytest.raises(parity.UsageError, match="no step in common after step 1"):
+        judge("step,loss\n1,4\n10,9\n20,9\n", "step,loss\n1,4\n11,2\n21,1\n")

@@ -235,3 +235,9 @@ def test_a_part_frozen_on_both_sides():
     reference, port = tagger()
     reference.embed.weight.requires_grad = port.table.embedding_table.requires_grad = False
     assert parity.compare_training(reference, port, IDS, SGD, steps=2).passed
+
+
+def test_a_rate_that_becomes_nan_after_the_first_steps():
+    rates = Tensor(np.float32([*[0.1] * 14, np.nan]))
+    (culprit,) = compare(SGD[0], our(nn.SGD, rates)).culprits
+    assert (culprit.cause, culprit.step) == ("schedule", 15)

@@ -289,3 +289,31 @@ def test_the_documented_examples(page, capsys):
     code, shown = (re.search(f"```{kind}\n(.*?)```", text, re.S)[1] for kind in ("python", "text"))
     exec(code, {})
     assert capsys.readouterr().out.split(":")[0] == shown.split(":")[0]
+
+
+def test_a_loss_that_the_port_does_not_reduce():
+    result = trained(partial(our_loss, reduction="none"), steps=1)
+    assert found(result) == [("loss", "loss-reduction")] and "not reduced" in str(result)
+
+
+def test_what_keeps_the_runs_from_starting_cannot_be_accepted():
+    reference, port = tagger()
+    port.head.bias.set_data(port.head.bias + 1)
+    causes = [culprit.cause for culprit in train(reference, port).culprits]
+    assert causes and not train(reference, port, accept=causes).passed
+
+
+def test_a_level_that_wraps_the_port_still_has_its_gradients_compared():
+    def frozen(cell):
+        cell[0].weight.requires_grad = False
+        return cell
+
+    def stopped(cell):
+        cell[1].construct = lambda x: ops.stop_gradient(ops.relu(x))
+        return nn.SequentialCell([cell])
+
+    models = around(tnn.ReLU(), nn.ReLU())
+    result = parity.compare_mixed_precision(
+        *models, [frozen, stopped, lambda cell: nn.SequentialCell([cell])]
+    )
+    assert result.tables[0].flagged == [1, 2], result

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import argparse
+from dataclasses import replace
 from typing import Any
 
+from parity import reproducing
 from parity.commands import AGREES, DIVERGES
 from parity.options import OPTIONS
 
@@ -20,6 +22,12 @@ def add_parser(subparsers: Any) -> argparse.ArgumentParser:
     add("reference", metavar="REFERENCE", help="CSV, JSON Lines or a trainer_state.json")
     add("port", metavar="PORT", help="the same, or what MindSpore's LossMonitor printed")
     add("--column", metavar="NAME", help="the name of the loss, if it is not a usual one")
+    add(
+        "--steps",
+        type=int,
+        metavar="N",
+        help="judge only so many (default: both logs must end alike)",
+    )
     add("--steps-per-epoch", type=int, metavar="N", help="default: what the logs say, or all steps")
     add("--limit", type=float, metavar="GAP", help="in the first epoch (default: 0.05)")
     add("--early-steps", type=int, metavar="N", help="how many get a tight limit (default: 5)")
@@ -33,9 +41,11 @@ def run(arguments: argparse.Namespace) -> int:
     from parity.report.saving import publish
     from parity.training.logs import compare_loss_logs
 
-    names = ("column", "steps_per_epoch", "limit", "early_steps", "early_limit")
+    names = ("column", "steps", "steps_per_epoch", "limit", "early_steps", "early_limit")
     options = {name: given for name in names if (given := getattr(arguments, name)) is not None}
     result = compare_loss_logs(arguments.reference, arguments.port, **options)
     print(result.describe(every_table=True))
-    print(publish(arguments.reports, Run(sections=[result.section])))
+    flags = [f"--{name.replace('_', '-')}={given}" for name, given in options.items()]
+    command = reproducing.command("losses", [arguments.reference, arguments.port], flags)
+    print(publish(arguments.reports, Run(sections=[replace(result.section, command=command)])))
     return AGREES if result.passed else DIVERGES

@@ -39,6 +39,8 @@ _SETTINGS = {
     "decay": "alpha",
 }
 """The attributes of the optimizers in ``nn``, with torch's names for them."""
+_KEYWORDS = {**_SETTINGS, "accum": "initial_accumulator_value"}
+"""The same for their parameters."""
 
 
 class AdamW(optim.AdamW):
@@ -72,6 +74,43 @@ class MindSporeUpdater(Updater):
         cells = (cell for _, cell in self.optimizer.cells_and_names())
         tables = [c.learning_rate for c in cells if type(c).__name__ == "_IteratorLearningRate"]
         return min((int(table.size) for table in tables), default=None)
+
+    def keyword(self, setting: str) -> str | None:
+        """The parameter of its class for what torch calls ``setting``, if it has one."""
+        taken: set[str] = set()
+        for kind in type(self.optimizer).__mro__:
+            if "__init__" in vars(kind):
+                own = inspect.signature(vars(kind)["__init__"]).parameters
+                taken |= own.keys()
+                if all(each.kind != each.VAR_KEYWORD for each in own.values()):
+                    break
+                if kind.__module__.startswith("mindspore."):  # a decorator hides the signature
+                    taken |= getattr(self.optimizer, "init_args", {}).keys()
+                    break
+        names = [setting, *(name for name, theirs in _KEYWORDS.items() if theirs == setting)]
+        names += ["betas"] * (setting in ("beta1", "beta2"))
+        return next((name for name in names if name in taken), None)
+
+    def heeds(self, switch: str) -> bool:
+        """Whether this keyword changes anything. A kernel behind one in ``nn`` may ignore it."""
+        kind, ends = type(self.optimizer), []
+        if not kind.__module__.startswith("mindspore.nn."):
+            return True
+        given = {"learning_rate": 0.1} | ({"momentum": 0.9} if self.keyword("momentum") else {})
+        for is_on in (False, True):
+            weight = ms.Parameter(ops.ones(1), name="weight")
+            try:
+                optimizer = kind([weight], **given, **{switch: is_on})
+                for size in (1.0, 0.0, 0.0):
+                    optimizer((ms.Tensor([size]),))
+            except RuntimeError:  # it has no kernel
+                return False
+            ends.append(_number(weight))
+        return ends[0] != ends[1]
+
+    def spares(self, name: str) -> bool:
+        """Whether its ``weight_decay=`` passes over a parameter of this name."""
+        return not self._is_grouped and ("gamma" in name or "beta" in name)
 
     def _groups(self) -> list[tuple[list[Any], dict[str, float]]]:
         optimizer = self.optimizer
@@ -251,6 +290,7 @@ def candidates(
                 continue
             taken = inspect.signature(build.__init__).parameters
             given = {k: v for k, v in arguments.items() if k in taken and v != taken[k].default}
+            given = {k: float(v) if type(v) is int else v for k, v in given.items()}
             weight, path = ms.Parameter(ms.Tensor(start), name="weight"), []
             try:
                 optimizer = build([weight], **given)

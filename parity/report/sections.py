@@ -51,6 +51,21 @@ Block = Passage | Table | Chart
 
 
 @dataclass(frozen=True)
+class Fault:
+    """One that the report gives a card."""
+
+    path: str
+    cause: str
+    evidence: str
+    fix: str = ""
+    step: int | None = None
+    file: str | None = None
+    line: int | None = None
+    code: tuple[tuple[int, str], ...] = ()
+    """The lines around ``line``, each with its number."""
+
+
+@dataclass(frozen=True)
 class Section:
     suite: str
     """Such as ``optimizer`` or ``fuzz``."""
@@ -63,3 +78,6 @@ class Section:
     ran_on: str = ""
     """The device, dtype and mode, as `parity.report.run.platform` spells them. The pytest plugin
     fills it in."""
+    faults: list[Fault] = field(default_factory=list)
+    command: str = ""
+    """What runs it again, for a section that belongs to no check with a command."""

@@ -16,6 +16,10 @@ Batches = list[dict[str, Array]]
 Finding = tuple[str, str, str]
 """A cause, its evidence and its fix."""
 
+_FILLER = 1e4
+"""A number so large may be a mask's or a filler, and widens the limit of no other."""
+_MOST_CHANNELS = 4
+
 
 @dataclass(frozen=True)
 class _Padded:
@@ -87,6 +91,7 @@ def value_culprits(theirs: Batches, ours: Batches) -> Iterator[TrainingCulprit]:
             _swap(theirs, ours, field)
             or _padding(theirs, ours, field)
             or _arithmetic(theirs, ours, field)
+            or _images(theirs, ours, field)
         )
         for cause, evidence, fix in findings or [
             _unknown(theirs[step - 1][field], ours[step - 1][field], step)
@@ -106,8 +111,10 @@ def _equal(due: Array, found: Array) -> bool:
         "biuf"
     ):
         return np.array_equal(due, found)
-    size = np.abs(due * 1.0).max(where=np.isfinite(due), initial=0)
-    return bool(np.allclose(found, due, 0, 1e-5 * size, equal_nan=True))
+    sizes = np.abs(due.astype(np.float64))
+    size = sizes.max(where=sizes < _FILLER, initial=0)
+    is_near = np.isclose(found, due, 0, 1e-5 * size, equal_nan=True)
+    return bool((is_near | ((sizes >= _FILLER) & np.isclose(found, due, 1e-5, 0))).all())
 
 
 def _is_reordered(theirs: Batches, ours: Batches) -> bool:
@@ -259,17 +266,9 @@ def _arithmetic(theirs: Batches, ours: Batches, field: str) -> list[Finding]:
                     f"Transpose it to the axes {(0, *rest)}; for images, map vision.HWC2CHW().",
                 )
             ]
-    if (
-        any(a.shape != b.shape for a, b in pairs)
-        or np.ptp(due * 1.0) == 0
-        or not np.isfinite([due, found]).all()
-    ):
+    if (line := _line(pairs)) is None:
         return []
-    if due.ndim == 4 and all(_equal(a, b[:, ::-1]) for a, b in pairs):
-        return [("layout", "Its channels are in the reverse order.", "Convert BGR to RGB.")]
-    slope, offset = np.polyfit(due.ravel().astype(float), found.ravel().astype(float), 1).round(10)
-    if abs(slope) < 1e-9 or not all(_equal(a * slope + offset, b * 1.0) for a, b in pairs):
-        return []
+    slope, offset = line
     if np.allclose([slope, offset], [-1, 1]):
         return [
             (
@@ -286,6 +285,72 @@ def _arithmetic(theirs: Batches, ours: Batches, field: str) -> list[Finding]:
         else "Check the vocabulary, or where the labels start."
     )
     return [("scale", f"{evidence}.", fix)]
+
+
+def _line(pairs: list[tuple[Array, Array]]) -> tuple[float, float] | None:
+    """The factor and the offset that give the port's values from the reference's, if any do."""
+    if any(a.shape != b.shape for a, b in pairs):
+        return None
+    due, found = (array.ravel().astype(float) for array in pairs[0])
+    if not due.size or not np.isfinite([due, found]).all() or np.ptp(due) == 0:
+        return None
+    slope, offset = np.polyfit(due, found, 1).round(10)
+    if abs(slope) < 1e-9 or not all(_equal(a * slope + offset, b * 1.0) for a, b in pairs):
+        return None
+    return slope, offset
+
+
+def _images(theirs: Batches, ours: Batches, field: str) -> list[Finding]:
+    """Normalize gives each channel its own factor and offset, which hide any earlier mistake."""
+    pairs = [(t[field], o[field]) for t, o in zip(theirs, ours, strict=True)]
+    due, found = pairs[0]
+    if due.ndim < 3 or {due.dtype.kind, found.dtype.kind} - set("iuf"):
+        return []
+    for axes in product((1, -1), repeat=2):
+        moved = [(np.moveaxis(a, axes[0], 0), np.moveaxis(b, axes[1], 0)) for a, b in pairs]
+        count = len(moved[0][0])
+        if count > _MOST_CHANNELS or any(a.shape != b.shape or len(a) != count for a, b in moved):
+            continue
+        for order in permutations(range(count)):
+            lines = [_line([(a[i], b[j]) for a, b in moved]) for j, i in enumerate(order)]
+            if None not in lines:
+                findings = _channel_findings(order, *np.array(lines).T)
+                if axes[0] != axes[1]:
+                    evidence = f"Its shape is {found.shape} and the reference's {due.shape}."
+                    way = "Map" if axes[0] == 1 else "Leave out"
+                    findings = [("layout", evidence, f"{way} vision.HWC2CHW()."), *findings]
+                return _joined(findings)
+    return []
+
+
+def _channel_findings(order: tuple[int, ...], slopes: Array, offsets: Array) -> list[Finding]:
+    findings, factor = [], float(np.abs(slopes).prod() ** (1 / len(slopes)))
+    if is_moved := list(order) != sorted(order):
+        is_reversed = list(order) == sorted(order, reverse=True)
+        evidence = "in the reverse order" if is_reversed else f"the reference's {list(order)}"
+        fix = "Convert BGR to RGB" if is_reversed else "Put them in the reference's order"
+        findings.append(("layout", f"Its channels are {evidence}.", f"{fix}, before Normalize."))
+    if is_moved and np.isclose(factor, 1, 1e-3):
+        return findings
+    spelt = [", ".join(f"{x:.4g}" for x in row) for row in (slopes, offsets.round(5) + 0.0)]
+    evidence = f"Its channels are {spelt[0]} times the reference's, plus {spelt[1]}."
+    fix = "Give Normalize the reference's mean and std."
+    if np.isclose(factor, 255, 1e-3):
+        fix = "Map vision.Rescale(1 / 255, 0) before Normalize: torch's ToTensor divides by 255."
+    elif np.isclose(factor, 1 / 255, 1e-3):
+        fix = "Divide by 255 only once: with Rescale or ToTensor, or in Normalize's mean and std."
+    return [*findings, ("scale", evidence, fix)]
+
+
+def _joined(findings: list[Finding]) -> list[Finding]:
+    """One for each cause."""
+    told: dict[str, list[tuple[str, str]]] = {}
+    for cause, evidence, fix in findings:
+        told.setdefault(cause, []).append((evidence, fix))
+    return [
+        (cause, " ".join(e for e, _ in both), " ".join(fix for _, fix in both))
+        for cause, both in told.items()
+    ]
 
 
 def _unknown(due: Array, found: Array, step: int) -> Finding:

@@ -125,9 +125,11 @@ class Judgement:
         at, due, found = self._validation
         if len(at):
             yield self._growth("validation gap", at, _gaps(due, found))
-        if len(at) < 3 and len(steps) and steps[-1] > self._epoch:
+        is_late = len(steps) and steps[-1] > self._epoch
+        if is_late and (len(at) < 3 or at[-1] < steps[2 * len(steps) // 3]):
             parts = np.array_split(np.arange(len(steps)), min(9, len(steps)))
-            means = np.array([abs((self.found[part] - self.due[part]).mean()) for part in parts])
+            signed = np.subtract(self.found, self.due, np.zeros_like(self.due), where=self.gaps > 0)
+            means = np.array([abs(signed[part].mean()) for part in parts])
             yield self._growth("gap after the first epoch", steps[[p[-1] for p in parts]], means)
 
     def _seen(self, place: int) -> str:
@@ -169,6 +171,8 @@ class Judgement:
         early = (steps <= self._epoch) & (gaps > self._loose)
         grows = len(gaps) > 2 and last > floor and last > 1.2 * middle > 1.44 * first
         found, limit = f"{gaps[0]:.1e} to {gaps[-1]:.1e}", f"{floor:.2g} if it grows"
+        for step in steps[~np.isfinite(gaps)][:1]:
+            return Rule(name, found, limit, int(step), f"The {name} is not finite at step {step}.")
         if not (grows or last > most or early.any()):
             return Rule(name, found, limit)
         how = "keeps growing, from" if grows else "goes from"
@@ -196,7 +200,8 @@ class Judgement:
             gaps.append(_series("validation", at, np.maximum(_gaps(due, found), 1e-9)))
         first = self.steps[self.steps <= self._epoch]
         limits = np.where(first <= self._limits.early_steps, self.tight, self._loose)
-        gaps += [_series("limit", first, limits, is_limit=True)] * bool(len(first))
+        if len(first):
+            gaps.append(_series("limit", first, limits, is_limit=True))
         return [
             Table("Loss curves", ["", "found", "limit"], rows, flagged),
             Chart("Loss", "step", "loss", losses, marks=marks),

@@ -22,6 +22,7 @@ def compare_loss_logs(
     port: str | os.PathLike[str],
     *,
     column: str | None = None,
+    steps: int | None = None,
     steps_per_epoch: int | None = None,
     limit: float = CurveLimits.limit,
     early_limit: float = CurveLimits.early_limit,
@@ -34,9 +35,11 @@ def compare_loss_logs(
         reference: A file of CSV or JSON Lines, a ``trainer_state.json``, or what MindSpore's
             ``LossMonitor`` printed.
         column: The name of the loss, if it is not a usual one.
+        steps: Judge only so many. By default a log that ends before the other fails.
         steps_per_epoch: By default what the logs' epochs say, or else the whole run.
     """
     limits = CurveLimits(limit, early_limit, early_steps)
+    check_count(steps, "steps")
     check_count(steps_per_epoch, "steps_per_epoch")
     logs = read_log(reference, column), read_log(port, column)
     notes = [note for log in logs for note in log.notes]
@@ -50,13 +53,13 @@ def compare_loss_logs(
             log.curve, log.epoch = _later(log.curve), None if log.epoch is None else log.epoch + 1
             notes.append(f"{path} counts its steps from 0, so each is taken as one later.")
     theirs, ours = (log.curve for log in logs)
-    common = len(theirs.losses.keys() & ours.losses.keys())
-    if not common:
-        spans = (f"{min(c.losses)} to {max(c.losses)}" for c in (theirs, ours))
-        raise UsageError(
-            f"The logs have no step in common: they go from {' and from '.join(spans)}. Log both "
-            "runs at the same steps."
-        )
+    ended = list(_ended(theirs, ours, steps))
+    if steps:
+        theirs, ours = _until(theirs, steps), _until(ours, steps)
+        notes.append(f"Only the steps up to {steps} were asked for.")
+    if not theirs.losses or not ours.losses:
+        raise UsageError(f"A log has no loss up to step {steps}. Ask for more steps.")
+    common = _common(theirs, ours)
     if common < max(len(theirs.losses), len(ours.losses)):
         notes.append(
             f"Only the {common} steps that both have were judged, of the reference's "
@@ -68,7 +71,15 @@ def compare_loss_logs(
     judged = Judgement(theirs, ours, limits, epoch, rounding)
     if not np.isfinite(judged.due).any():
         raise UsageError(f"{reference} has no finite loss, so there is nothing to compare with.")
-    culprits, blocks = list(_causes(judged)), judged.blocks()
+    if not np.isfinite(judged.due[-1]) and not judged.broken:
+        raise UsageError(
+            f"{reference} has no finite loss after step "
+            f"{judged.steps[np.isfinite(judged.due)][-1]}, so that run died too. To judge the "
+            "steps up to there, give --steps or steps=."
+        )
+    culprits, blocks = list(_causes(judged)) or list(_unshared(theirs, ours)), judged.blocks()
+    if not {culprit.cause for culprit in culprits} & {"non-finite", "log-offset"}:
+        culprits += ended
     if rates := _rates(theirs, ours):
         blocks.append(rates[1])
         if rates[0] and judged.broken:
@@ -81,6 +92,43 @@ def compare_loss_logs(
 
 def _later(curve: Curve) -> Curve:
     return Curve(*({s + 1: v for s, v in held.items()} for held in vars(curve).values()))
+
+
+def _until(curve: Curve, last: int) -> Curve:
+    return Curve(*({s: v for s, v in held.items() if s <= last} for held in vars(curve).values()))
+
+
+def _common(theirs: Curve, ours: Curve) -> int:
+    """How many steps both have. They must reach into the later half of what both logs cover."""
+    steps = theirs.losses.keys() & ours.losses.keys()
+    if not steps or 2 * max(steps) < min(max(theirs.losses), max(ours.losses)):
+        spans = (f"{min(c.losses)} to {max(c.losses)}" for c in (theirs, ours))
+        after = f" after step {max(steps)}" if steps else ""
+        raise UsageError(
+            f"The logs have no step in common{after}: they go from {' and from '.join(spans)}. "
+            "Log both runs at the same steps."
+        )
+    return len(steps)
+
+
+def _ended(theirs: Curve, ours: Curve, steps: int | None) -> Iterator[TrainingCulprit]:
+    """A log has ended early if, at its own pace, it would have had another entry."""
+    end = steps or max(*theirs.losses, *ours.losses)
+    for side, curve in (("port", ours), ("reference", theirs)):
+        before, last = [0, *sorted(curve.losses)][-2:]
+        if last + max(last - before, 1) <= end:
+            whole = f"{end} were asked for" if steps else f"the other goes on to step {end}"
+            evidence = f"The {side}'s log ends at step {last}, and {whole}."
+            fix = f"Find out why that run stopped. If it was meant to, give --steps {last}."
+            yield TrainingCulprit("loss", "log-ends", evidence, fix, last + 1)
+
+
+def _unshared(theirs: Curve, ours: Curve) -> Iterator[TrainingCulprit]:
+    """A loss that is not finite needs no counterpart to be wrong."""
+    alone = sorted(ours.losses.keys() - theirs.losses.keys())
+    for step in [step for step in alone if not np.isfinite(ours.losses[step])][:1]:
+        evidence = f"At step {step} the port's loss is {ours.losses[step]}."
+        yield TrainingCulprit("loss", "non-finite", evidence, step=step)
 
 
 def _rates(theirs: Curve, ours: Curve) -> tuple[TrainingCulprit | None, Block] | None:

@@ -27,7 +27,7 @@ from parity.training.outcome import TrainingCulprit, TrainingResult, culprits_of
 from parity.training.pair import Pair, Progress
 from parity.training.scaling import DYNAMIC, Gradients, Scalers
 from parity.training.watching import Watch, error_of, first_wrong
-from parity.wording import numbered
+from parity.wording import numbered, some
 
 FACTOR = 5
 """How many times autocast's error a port may have. O2 and O3 round much that autocast does not."""
@@ -182,6 +182,18 @@ class _Check:
             if gradient is not None
         }
 
+    def _counterparts(self, ours: Trainer, scale: float) -> Gradients:
+        """The gradients under their names in float32. A level may wrap the port in another cell."""
+        from parity.frameworks.mixing_mindspore import LevelError
+
+        due, found = self._due, self._gradients(ours, scale)
+        shapes = [[array.shape for array in side.values()] for side in (due, found)]
+        if due.keys() != found.keys() and shapes[0] == shapes[1]:
+            return dict(zip(due, found.values(), strict=True))
+        if lost := [name for name, array in due.items() if name not in found and array.any()]:
+            raise LevelError(f"it then has no gradient for {some(lost)}.")
+        return found
+
     def _error(self, full: _Pass, half: _Pass) -> float:
         pairs = zip(full.outputs, half.outputs, strict=True)
         error = max((error_of(due, found, self._padding) for due, found in pairs), default=0.0)
@@ -219,7 +231,8 @@ class _Check:
                 "Cast its tensors to one dtype with astype(x.dtype), or give it "
                 "to_float(mindspore.float32)."
             )
-            culprit = TrainingCulprit(plain_path(failure.path or ""), "amp-level", evidence, fix)
+            path = plain_path(failure.path or "")
+            culprit = self._pair.located(TrainingCulprit(path, "amp-level", evidence, fix))
         self.errors.flagged.extend([len(self.errors.rows)] * bool(culprit))
         self.errors.rows.append(row)
         return [culprit] if culprit else []
@@ -270,10 +283,10 @@ class _Check:
                     )
         except ModelError:  # its neighbours take no float32
             pass
-        return TrainingCulprit(path, cause, evidence, fix)
+        return self._pair.located(TrainingCulprit(path, cause, evidence, fix))
 
     def _backward(self, ours: Trainer, row: list[str]) -> TrainingCulprit | None:
-        at, limit, settings = partial(self._gradients, ours), self._limits[1], self._scalers.ours
+        at, limit, settings = partial(self._counterparts, ours), self._limits[1], self._scalers.ours
         scale, found = scaling.settled(at, settings)
         error, worst = scaling.worst_error(self._due, found)
         lost = scaling.vanished(self._due, found)
@@ -302,7 +315,7 @@ class _Check:
             f"{error:.1e}; the limit is {limit:.1e}. No loss scale helps."
         )
         fix = "Compute this cell, or what follows it, in float32."
-        return TrainingCulprit(worst.rpartition(".")[0], cause, evidence, fix)
+        return self._pair.located(TrainingCulprit(worst.rpartition(".")[0], cause, evidence, fix))
 
     def dtype_table(self, layers: Result) -> Table:
         """The paired layers whose results have another dtype than under autocast."""

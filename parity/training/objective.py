@@ -44,6 +44,7 @@ class Objective:
         self.has_criterion = criterion is not None
         self.given = for_both(criterion, "criterion") or for_both(loss, "loss")
         self.outputs: list[Output] = []
+        self._is_summed = False
         self._sizes: dict[str, float] = {}
         self._targets: tuple[Batch | None, list[tuple[Output, Array, Array]]] = (None, [])
 
@@ -71,6 +72,8 @@ class Objective:
 
     @property
     def description(self) -> str:
+        if self._is_summed:
+            return "the given loss, of which the port's is not reduced and so, as in grad, summed"
         if self.given:
             return "the given loss"
         return "the model's own loss" if self.own else "the squared distance to seeded targets"
@@ -91,7 +94,10 @@ class Objective:
     def _given(self, function: Any, trainer: Trainer, batch: Batch, result: Any) -> Any:
         labels = () if batch.labels is None else (trainer.labels(batch.labels),)
         loss = function(result, *labels)
-        if not isinstance(loss, trainer.adapter.tensor_type) or math.prod(_shape(loss)) != 1:
+        is_tensor = isinstance(loss, trainer.adapter.tensor_type)
+        if is_tensor and trainer is not self._theirs and math.prod(_shape(loss)) > 1:
+            self._is_summed, loss = True, loss.sum()
+        if not is_tensor or math.prod(_shape(loss)) != 1:
             raise TypeError(f"the loss must be a tensor of one number, not {loss!r:.60}")
         return loss
 

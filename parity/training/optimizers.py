@@ -72,6 +72,7 @@ class OptimizerCheck:
         self._probes = PROBE_STEPS if optimizers else 2  # parity's own have no settings to differ
         self.updaters: list[Any] = [s.updater(g) for s, g in zip(pair.sides, given, strict=True)]
         self._theirs, self._ours = self.updaters
+        self._has_stepped = self._theirs.has_stepped
         self._notes: list[str] = []
         self._matching: str | None = None
 
@@ -179,8 +180,10 @@ class OptimizerCheck:
         theirs = updates.reference_rule(self._theirs, settings[0], samples, due)
         ours = theirs and updates.port_rule(self._ours, settings[1], samples, found, theirs)
         if theirs and ours:
-            if any(updates.differences(theirs, ours, samples, "", "")):
-                yield from updates.differences(theirs, ours, samples, self._ours.name, self._use())
+            advice = updates.Advice(self._ours, settings[1], "")
+            if any(updates.differences(theirs, ours, samples, advice)):
+                advice = replace(advice, use=self._use())
+                yield from updates.differences(theirs, ours, samples, advice)
                 return
         elif theirs:  # whatever else is wrong, the port does not follow the reference's rule
             is_explained = False
@@ -189,7 +192,7 @@ class OptimizerCheck:
                 f"Given the same gradients, {self._ours.name} moves {_names(apart)} otherwise "
                 f"than {self._theirs.name}."
             )
-            if self._theirs.has_stepped:
+            if self._has_stepped:
                 evidence += " They have stepped before, so their states may differ: try new ones."
             yield TrainingCulprit("optimizer", "unknown", evidence, self._use(), 1)
 
@@ -233,7 +236,8 @@ class OptimizerCheck:
         for spelt, path in candidates(kinds, arguments, start, gradients):
             if not strays(start, due, path).any():
                 self._matching = spelt
-                return f"Use {spelt}, which updates as {theirs.name} does."
+                groups = " Give it the reference's groups." * (len(theirs.groups) > 1)
+                return f"Use {spelt}, which updates as {theirs.name} does.{groups}"
         advice = (
             f"None of MindSpore's optimizers updates as this {theirs.name} does on this device."
         )

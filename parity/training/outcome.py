@@ -9,7 +9,8 @@ from pathlib import Path
 from unicodedata import east_asian_width
 
 from parity.report.run import Run
-from parity.report.sections import Block, Passage, Section, Table
+from parity.report.sections import Block, Fault, Passage, Section, Table
+from parity.reproducing import this_process
 from parity.result import Result
 from parity.wording import numbered
 
@@ -26,6 +27,10 @@ class TrainingCulprit:
     fix: str = ""
     step: int | None = None
     """The first step, counted from 1, at which it shows."""
+    file: str | None = None
+    """With ``line``, where to look in the port's code, if the culprit is a cell."""
+    line: int | None = None
+    code: tuple[tuple[int, str], ...] = field(default=(), compare=False, repr=False)
 
     @property
     def explanation(self) -> str:
@@ -35,7 +40,9 @@ class TrainingCulprit:
 def culprits_of(result: Result, step: int | None = None) -> list[TrainingCulprit]:
     """Those of a layer-by-layer comparison, or its first problem if it has none."""
     found = [
-        TrainingCulprit(c.path, c.cause, c.evidence or c.explanation, c.fix, step)
+        TrainingCulprit(
+            c.path, c.cause, c.evidence or c.explanation, c.fix, step, c.file, c.line, c.code
+        )
         for c in result.culprits
     ]
     return found or [
@@ -77,9 +84,11 @@ class TrainingResult:
     @property
     def section(self) -> Section:
         """The result as a report shows it."""
-        found = [Passage("\n".join(self._findings()), verbatim=True)] * (not self.passed)
-        blocks = [*found, *self.blocks, *map(Passage, self.notes)]
-        return Section(self.check, self.name, self.passed, self.headline, blocks)
+        blocks = [*self.blocks, *map(Passage, self.notes)]
+        faults = [Fault(**vars(culprit)) for culprit in self._merged()]
+        return Section(
+            self.check, self.name, self.passed, self.headline, blocks, "", faults, this_process()
+        )
 
     def accepting(self, causes: Collection[str]) -> TrainingResult:
         """The same, with the culprits of these causes as notes."""
@@ -95,7 +104,7 @@ class TrainingResult:
             if every_table or (table.flagged and not self.passed):
                 lines += _laid_out(table)
         verdict = "PASSED" if self.passed else "FAILED"
-        body = (f"  {line}" for line in (*lines, *self.notes))
+        body = (f"  {line}" for text in (*lines, *self.notes) for line in text.split("\n"))
         return "\n".join([f"{verdict} {self.name} ({self.check}): {self.headline}", *body])
 
     def save(self, folder: str | PathLike[str]) -> None:
@@ -113,13 +122,18 @@ class TrainingResult:
     def __repr__(self) -> str:
         return f"<TrainingResult {self.describe().splitlines()[0]}>"
 
-    def _findings(self) -> Iterator[str]:
-        alike: dict[tuple[str, str], list[str]] = {}
+    def _merged(self) -> list[TrainingCulprit]:
+        """Those that differ only in their paths are one."""
+        alike: dict[tuple[str, str], list[TrainingCulprit]] = {}
         for culprit in self.culprits:
-            alike.setdefault((culprit.cause, culprit.explanation), []).append(culprit.path)
-        for (cause, explanation), paths in alike.items():
-            yield numbered(paths)
-            yield from (f"  {line}" for line in f"{cause}: {explanation}".splitlines())
+            alike.setdefault((culprit.cause, culprit.explanation), []).append(culprit)
+        return [replace(same[0], path=numbered(c.path for c in same)) for same in alike.values()]
+
+    def _findings(self) -> Iterator[str]:
+        for culprit in self._merged():
+            yield culprit.path
+            told = f"{culprit.cause}: {culprit.explanation}"
+            yield from (f"  {line}" for line in told.splitlines())
 
 
 def _width(text: str) -> int:

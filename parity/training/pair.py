@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -14,12 +14,15 @@ from parity import trees
 from parity.comparison import require_models
 from parity.errors import UsageError
 from parity.frameworks.trainer import Mode, Trainer
+from parity.judging.culprits import code_around
+from parity.judging.source import locate
 from parity.loading import Transfer
 from parity.migration.mapping import Rules, WeightMapping
 from parity.migration.sources import Source
 from parity.records import Array, Entry
 from parity.training.batches import Batch, hold
 from parity.training.objective import Objective
+from parity.training.outcome import TrainingCulprit
 
 Progress = Callable[[str], None]
 
@@ -124,6 +127,13 @@ class Pair:
     def due(self, entry: Entry) -> Array:
         """What this weight of the port would be, by the reference's present ones."""
         return self.sources[entry].make(lambda name: self.theirs.read(self.entries[name]))
+
+    def located(self, culprit: TrainingCulprit, is_as_built: bool = False) -> TrainingCulprit:
+        """One that is a cell, with the line of its code, or with the line that builds it."""
+        nodes = (node for node in self.ours.adapter.parts if node.path == culprit.path)
+        if place := next((locate(node, None, None, is_as_built) for node in nodes), None):
+            return replace(culprit, file=place[0], line=place[1], code=code_around(place))
+        return culprit
 
     def unequal(self) -> list[Entry]:
         """The port's weights that are not what the mapping makes of the reference's."""

@@ -56,7 +56,13 @@ def compare_batches(
         culprit = TrainingCulprit("batches", "batch-count", "The port's pipeline gives no batch.")
         return TrainingResult("data", name, "0 batches", [culprit])
     theirs, ours = _named(raw, adapter)
-    fields = [field for field in theirs[0] if field in ours[0]]
+    if not theirs[0]:
+        raise UsageError(
+            f"The reference's batches have none of the fields to compare, only {list(raw[0][0])}. "
+            "Name them in the adapter's fields= or renames=."
+        )
+    fields, count = [field for field in theirs[0] if field in ours[0]], len(theirs)
+    has_wide_labels = "labels" in ours[0] and ours[0]["labels"].dtype == np.int64
     culprits = list(_field_culprits(theirs[0], ours[0], adapter, port))
     rows = [[field, _form(theirs, field), _form(ours, field)] for field in {**theirs[0], **ours[0]}]
     if fields:
@@ -65,17 +71,28 @@ def compare_batches(
         )
         if batching := batching_culprit(theirs, ours):
             culprits.append(batching)
-        if not batching or batching.cause != "batch-size":
-            culprits += value_culprits(theirs, ours)
+        if batching and batching.cause == "batch-size":
+            theirs, ours = _samples(theirs, ours) if "batch-size" in accept else ([], [])
+        culprits += value_culprits(theirs, ours) if theirs else []
     flagged = [place for place, row in enumerate(rows) if row[0] in {c.path for c in culprits}]
     table = Table("Fields", ["field", "reference", "port"], rows, flagged)
     notes = [f"Only the first {batches} batches were compared."] * (len(raw[0]) == batches)
-    if "labels" in ours[0] and ours[0]["labels"].dtype == np.int64:
+    if has_wide_labels:
         notes.append("The port's labels are int64, which nn.CrossEntropyLoss refuses.")
-    summary = (
-        f"{len(theirs)} batch{'es' * (len(theirs) > 1)} of {', '.join(fields) or 'no common field'}"
-    )
+    summary = f"{count} batch{'es' * (count > 1)} of {', '.join(fields) or 'no common field'}"
     return TrainingResult("data", name, summary, culprits, [table], notes).accepting(accept)
+
+
+def _samples(*sides: Batches) -> list[Batches]:
+    """In batches of one, so that batches of other sizes can still be compared."""
+    return [
+        [
+            {field: array[row : row + 1] for field, array in batch.items()}
+            for batch in side
+            for row in range(len(next(iter(batch.values()))))
+        ]
+        for side in sides
+    ]
 
 
 def _arrays(batch: Any) -> dict[Any, Any]:

@@ -20,7 +20,8 @@ def there_and_back(
     reversal = Reversal(sources, lambda name: pair.ours.read(entries[name]))
 
     def culprit(name: str, cause: str, evidence: str, fix: str) -> TrainingCulprit:
-        return TrainingCulprit(entries[name].owners[0].path, cause, evidence, fix, step)
+        path = entries[name].owners[0].path
+        return pair.located(TrainingCulprit(path, cause, evidence, fix, step), is_as_built=True)
 
     arrays, untied = {}, []
     for name, holders in reversal.holders.items():

@@ -31,6 +31,8 @@ from parity.wording import some
 
 _REPEATS = 10
 _UPDATING = ("optimizer", "clipping")
+_UNTRAINED = "the models before the first step"
+"""What keeps the runs from starting cannot be accepted: nothing would have been compared."""
 _NUDGE = 1e-6
 """About the error of a right port's layers."""
 
@@ -92,7 +94,8 @@ def compare_training(
         checks = [] if validation is None else pair.hold(validation)
         plan = _Plan(held, checks, steps, epoch, every or epoch, limits, checkpoint, progress)
         found = _Run(pair, plan, options).result(name or type(port).__name__, optimizers, accept)
-    return replace(found, notes=[*found.notes, *pair.notes]).accepting(accept)
+    found = replace(found, notes=[*found.notes, *pair.notes])
+    return found if found.summary == _UNTRAINED else found.accepting(accept)
 
 
 @dataclass(frozen=True)
@@ -117,7 +120,7 @@ class _Run:
     def result(self, name: str, optimizers: Any, accept: Collection[str]) -> TrainingResult:
         pair, plan = self._pair, self._plan
         if culprits := self._obstacles():
-            return TrainingResult("training", name, "the models before the first step", culprits)
+            return TrainingResult("training", name, _UNTRAINED, culprits)
         plan.progress("comparing the optimizers")
         check = OptimizerCheck(pair, optimizers)
         updates = check.run(name, None, plan.steps).accepting(accept)
@@ -187,7 +190,7 @@ class _Run:
             evidence = "Two passes of the port differ although its dropout cells are off."
             fix = "ops.dropout drops by default: give it training=self.training."
             return culprits_of(self._compare(batch)) or [
-                TrainingCulprit("", "dropout", evidence, fix)
+                pair.located(TrainingCulprit("", "dropout", evidence, fix))
             ]
         return []
 
@@ -281,7 +284,7 @@ class _Run:
         if not agree:
             evidence = "The outputs agree in evaluation mode, and differ in training mode."
             fix = "Compare the code that reads self.training with the reference's."
-            return [TrainingCulprit("", "training-mode", evidence, fix, 1)]
+            return [pair.located(TrainingCulprit("", "training-mode", evidence, fix, 1))]
         return [
             TrainingCulprit(
                 "loss",
@@ -303,7 +306,8 @@ class _Run:
             ]
         last = min(2 * max(rule.broken_at or 0 for rule in judged.broken) + 5, len(judged.due))
         drift = np.abs(self._nudged(last) - judged.due[:last])
-        if slack := 3 * float(drift[: plan.limits.early_steps].max(initial=0)):
+        drift = np.nan_to_num(drift, nan=np.inf, posinf=np.inf)
+        if 0 < (slack := 3 * float(drift[: plan.limits.early_steps].max(initial=0))) < np.inf:
             judged = Judgement(
                 *self._curves,
                 plan.limits,

@@ -69,8 +69,10 @@ def until_spent(rates: Array) -> int:
 
 def _apart(due: Array, found: Array) -> Array:
     """A scheduler of MindSpore's multiplies its last rate in float32, so its error grows."""
-    slack = (1e-4 + 1e-7 * np.arange(len(due))) * np.abs(due) + 1e-6 * np.abs(due).max()
-    return np.flatnonzero(np.abs(found - due) > slack)
+    is_told = np.isfinite(due)
+    largest = np.abs(due).max(where=is_told, initial=0)
+    slack = (1e-4 + 1e-7 * np.arange(len(due))) * np.abs(due) + 1e-6 * largest
+    return np.flatnonzero(is_told & ~(np.abs(found - due) <= slack))
 
 
 def schedule_culprit(due: Array, found: Array, where: str = "") -> TrainingCulprit | None:
@@ -87,7 +89,7 @@ def schedule_culprit(due: Array, found: Array, where: str = "") -> TrainingCulpr
         return TrainingCulprit("schedule", cause, f"{evidence} {seen}".strip(), fix, first + 1)
 
     factor = float(found @ due / (due @ due)) if due.any() else 0.0
-    if factor and not len(_apart(due * factor, found)):
+    if factor and np.isfinite(factor) and not len(_apart(due * factor, found)):
         return culprit(
             "learning-rate",
             f"The rate is {factor:.4g} times the reference's throughout.",

@@ -46,7 +46,7 @@ def statistics_culprits(pair: Pair, batch: Batch) -> list[TrainingCulprit]:
             if culprits[-1].cause in ("unknown", "frozen-statistics"):
                 break
     pair.reset()
-    return culprits
+    return list(map(pair.located, culprits))
 
 
 def _near(due: Array, found: Array, size: float) -> bool:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import re
 import textwrap
 from collections import defaultdict
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 
 from parity.report import words
-from parity.report.sections import Passage, Table
+from parity.report.sections import Fault, Passage, Table
 from parity.report.views.outline import Entry, Outline
 from parity.result import DIFFERENT_BEHAVIOUR, Culprit, Finding, Result
 from parity.wording import numbered
@@ -34,7 +36,12 @@ class Card:
     code: list[tuple[int, str, bool]] = field(default_factory=list)
     """Each line's number and text, and whether it is the one meant."""
     command: str = ""
-    culprit: Culprit | None = None
+    culprit: Culprit | Fault | None = None
+
+    @property
+    def layer(self) -> Culprit | None:
+        """Its culprit, if a tree of layers has that."""
+        return self.culprit if isinstance(self.culprit, Culprit) else None
 
     @property
     def entry(self) -> Entry:
@@ -73,7 +80,15 @@ def cards_of(outline: Outline) -> list[Card]:
             first = finding.places[0]
             key = entry.check.subject, first.path, first.cause, first.file, first.line
             _note(culprits, key, _culprit_card(finding, entry))
-        if _teller(entry, wrong) is entry and (card := _other_card(entry, bool(findings))):
+        teller = _teller(entry, wrong)
+        for section in entry.sections:
+            for fault in section.faults:
+                told = entry.check.subject, fault.path, fault.cause, fault.fix or fault.evidence
+                command = teller.check.command or section.command
+                _note(culprits, told, _fault_card(fault, entry, command))
+        rest = _without_faults(entry, wrong) if teller is entry else None
+        if rest and (card := _other_card(rest, bool(findings))):
+            card.seen = [entry]
             _note(others, (entry.check.subject or entry, card.cause, card.lead, card.log), card)
     return [*culprits.values(), *others.values()]
 
@@ -122,7 +137,6 @@ def _culprit_card(finding: Finding, entry: Entry) -> Card:
         details.append(words.clipped(f"In {len(finding.places)} places: {paths}", 600))
     if culprit.reference_path:
         details.append(f"In the reference: {culprit.reference_path}")
-    lines = textwrap.dedent("\n".join(text for _, text in culprit.code)).split("\n")
     return Card(
         title=words.cell(culprit.path),
         cause=culprit.cause,
@@ -132,12 +146,48 @@ def _culprit_card(finding: Finding, entry: Entry) -> Card:
         fix=culprit.fix or _NO_FIX * (culprit.cause == "unknown"),
         figures=_figures(culprit),
         place=words.place(culprit.file, culprit.line) if culprit.file else "",
-        code=[
-            (n, text, n == culprit.line) for (n, _), text in zip(culprit.code, lines, strict=False)
-        ],
+        code=_listing(culprit.code, culprit.line),
         command=entry.check.command or culprit.command,
         culprit=culprit,
     )
+
+
+def _fault_card(fault: Fault, entry: Entry, command: str) -> Card:
+    lead, *details = words.clipped(fault.evidence).strip().split("\n")
+    return Card(
+        title=words.cell(fault.path),
+        cause=fault.cause,
+        seen=[entry],
+        lead=lead,
+        details=details,
+        fix=fault.fix,
+        figures="" if fault.step is None else f"from step {fault.step}",
+        place=words.place(fault.file, fault.line) if fault.file else "",
+        code=_listing(fault.code, fault.line),
+        command=command,
+        culprit=fault,
+    )
+
+
+def _listing(code: Sequence[tuple[int, str]], meant: int | None) -> list[tuple[int, str, bool]]:
+    lines = textwrap.dedent("\n".join(text for _, text in code)).split("\n")
+    return [(n, text, n == meant) for (n, _), text in zip(code, lines, strict=False)]
+
+
+def _without_faults(entry: Entry, wrong: list[Entry]) -> Entry | None:
+    """What is wrong with it besides the sections whose faults have cards, if anything is."""
+    check, message = entry.check, entry.check.message
+    alike = (e for e in wrong if (e.check.subject, e.check.ran_on) == (check.subject, check.ran_on))
+    for section in (section for each in alike for section in each.sections if section.faults):
+        quoted = rf"^FAILED .*{re.escape(section.headline)}$(\n(  |\[\.\.\.\]\n).*)*"
+        message = re.sub(quoted, "", message, flags=re.MULTILINE)
+    sections = [section for section in entry.sections if not section.faults]
+    if message == check.message and len(sections) == len(entry.sections):
+        return entry
+    is_rest_right = check.status != "crashed" and all(section.passed for section in sections)
+    if is_rest_right and not message.strip():
+        return None
+    return replace(entry, check=replace(check, message=message.strip()), sections=sections)
 
 
 def _figures(culprit: Culprit) -> str:
