@@ -17,6 +17,7 @@ _NO_KERNEL = re.compile(
     r"|Unsupported op \[(\w+)\]"
     r"|Can ?not select a valid kernel info for \[([\w/-]+)\]"
     r"|(aclnn\w+) (?:or \w+ )?not in "
+    r"|(aclnn\w+)GetWorkspaceSize call failed(?s:.*?)should be in dtype support list"
     r"|(\w+)'? (?:only supports Ascend|is only supported on Ascend|method support Ascend only)"
     r"|'(\w+)' is not supported on this device",
     re.IGNORECASE,

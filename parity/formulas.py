@@ -36,6 +36,15 @@ def _layer_norm(x: Array, gain: Array, shift: Array, first: int, _: int, epsilon
     return centred / np.sqrt(x.var(axes, keepdims=True) + epsilon) * gain + shift
 
 
+def _layer_norm_over(x: Array, shape: Any, gain: Array, shift: Array, epsilon: float) -> Any:
+    return _layer_norm(x, gain, shift, -len(shape), 0, epsilon)
+
+
+def _rms_norm(x: Array, gain: Array, epsilon: float) -> Any:
+    axes = tuple(range(-gain.ndim, 0))
+    return x / np.sqrt((x * x).mean(axes, keepdims=True) + epsilon) * gain
+
+
 def _product(a: Array, b: Array, turn_a: bool = False, turn_b: bool = False) -> Any:
     return (a.swapaxes(-1, -2) if turn_a else a) @ (b.swapaxes(-1, -2) if turn_b else b)
 
@@ -66,6 +75,8 @@ KERNELS: dict[str, Callable[..., Any]] = {
     "Softmax": lambda x, axis: softmax(x, int(np.ravel(axis)[0])),
     "LogSoftmax": log_softmax,
     "LayerNorm": _layer_norm,
+    "LayerNormExt": _layer_norm_over,
+    "RmsNorm": _rms_norm,
     **dict.fromkeys(("MatMul", "MatMulExt", "BatchMatMul", "BatchMatMulExt"), _product),
     **dict.fromkeys(
         ("ReduceMean", "MeanExt"), lambda x, axes, keep, *_: x.mean(axes_of(axes), keepdims=keep)

@@ -52,7 +52,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     settings = Settings.of(arguments)
     found, on = Run(), asked_for(arguments.device, None)
-    with Cluster(arguments.ranks, settings.device, arguments.rank_timeout) as cluster:
+    with Cluster(arguments.ranks, arguments.device, arguments.rank_timeout) as cluster:
         settings.require_devices()
         settings.use_devices()
         cases = cases_of(find_ports(arguments.ports, (), Path.cwd()), arguments.pretrained)

@@ -16,6 +16,7 @@ from parity.frameworks import emulation_bridge, emulation_meanings
 from parity.frameworks.emulation_bridge import EXECUTOR
 
 _HALVES = (ms.float16, ms.bfloat16)
+_OF_DTYPE = ("data type", "dtype support list")
 _TRUNCATING = 1
 _APPROXIMATED: dict[str, Callable[[Any], Any]] = {"Exp": np.exp, "Log": np.log, "Tanh": np.tanh}
 _ROUNDING, _TINY = 5e-7, 1e-30
@@ -57,7 +58,7 @@ def _run(
             if not lacking_kernel(error):
                 raise
             dtypes = {t.dtype for _, t in trees.leaves(arguments, ms.Tensor) if _is_float(t)}
-            lacks_dtype = "data type" in str(error).lower()
+            lacks_dtype = any(words in str(error).lower() for words in _OF_DTYPE)
             if lacks_dtype and len(dtypes) > 1:  # no device would take this mixture
                 raise
         if lacks_dtype and dtypes & {*_HALVES} and emulation_meanings.keeps_dtype(name):

@@ -150,7 +150,8 @@ def is_partial_view(tensor: Any) -> bool:
 
 
 def write(target: Any, value: Any) -> Any:
-    if is_partial_view(target):
+    # Ascend's copy writes through a view, and torch could not reach the card's memory.
+    if is_partial_view(target) and ms.get_context("device_target") != "Ascend":
         torch.from_dlpack(target.to_dlpack()).copy_(_to_torch(value))
     elif target.size:
         COPY(target, value)

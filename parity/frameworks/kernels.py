@@ -88,7 +88,7 @@ def writing_in_place(ignored: Callable[[str], bool]) -> Iterator[None]:
     def writing(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
         def write(tensor: Any, *args: Any, **kwargs: Any) -> Any:
             result = method(tensor, *args, **kwargs)
-            is_lost = not isinstance(tensor, ms.Parameter) and bool((result != tensor).any())
+            is_lost = not isinstance(tensor, ms.Parameter) and _differ(result, tensor)
             if is_lost and ignored(name):
                 tensor.copy_(result)
             return result
@@ -100,6 +100,11 @@ def writing_in_place(ignored: Callable[[str], bool]) -> Iterator[None]:
             if method := getattr(ms.Tensor, name, None):
                 undo.enter_context(patch.object(ms.Tensor, name, writing(name, method)))
         yield
+
+
+def _differ(one: Any, other: Any) -> bool:
+    """NaN in both is no difference."""
+    return bool((one != other).logical_and((one == one).logical_or(other == other)).any())
 
 
 @contextmanager

@@ -55,6 +55,11 @@ def to_numpy(tensor: Any) -> Array:
     return array.astype(np.float32) if array.dtype == np.float16 else array
 
 
+def current_device() -> str:
+    kind = str(ms.get_context("device_target")).lower()
+    return kind if kind == "cpu" else f"{kind}:{ms.get_current_device().device_id}"
+
+
 def require_device(device: Device) -> None:
     """Raise unless this machine has the device."""
     if device.kind == "cpu":
@@ -236,8 +241,7 @@ class MindSporeAdapter(Adapter):
 
     @property
     def device(self) -> str:
-        kind = str(ms.get_context("device_target")).lower()
-        return kind if kind == "cpu" else f"{kind}:{ms.get_current_device().device_id}"
+        return current_device()
 
     @property
     def mode(self) -> str:

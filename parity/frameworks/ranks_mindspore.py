@@ -51,10 +51,6 @@ def afresh() -> Iterator[None]:
         ms.reset_auto_parallel_context()
 
 
-def device() -> str:
-    return str(ms.get_context("device_target"))
-
-
 def built(build: Any, arguments: tuple[Any, ...], rank: int, ranks: int, lazy: bool = False) -> Any:
     """``lazy``: without the weights that it is about to be given."""
     asked = inspect.signature(build.__init__ if inspect.isclass(build) else build).parameters

@@ -5,9 +5,9 @@ from __future__ import annotations
 import importlib.util
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import cache, partial
-from itertools import product
+from itertools import chain, product
 from typing import Any
 from unittest.mock import patch
 
@@ -87,8 +87,9 @@ class TorchAdapter(Adapter):
 
     def __init__(self, model: Any) -> None:
         super().__init__(model)
-        held = (tensor.device for weight, tensor in self.tensors.items() if weight.required)
-        self._device = next(held, torch.device("cpu"))
+        held = (tensor for weight, tensor in self.tensors.items() if weight.required)
+        buffers = torch.nn.Module.buffers(model)
+        self._device = next((t.device for t in chain(held, buffers)), torch.device("cpu"))
         self._weights = {id(tensor): weight for weight, tensor in self.tensors.items()}
         self.rounded_tables: dict[Weight, str] = {}
         """The buffers that were raised to float32, with the dtype that had rounded them."""
@@ -232,17 +233,38 @@ class TorchAdapter(Adapter):
             # The fused encoder layer calls none of its submodules.
             undo.callback(backends.mha.set_fastpath_enabled, backends.mha.get_fastpath_enabled())
             backends.mha.set_fastpath_enabled(False)
-            for owner, name, exact in (
-                (backends.mkldnn.matmul, "fp32_precision", "ieee"),
-                (backends.cuda.matmul, "fp32_precision", "ieee"),
-                (backends.cudnn.conv, "fp32_precision", "ieee"),
-                (backends.cudnn.rnn, "fp32_precision", "ieee"),
-                (backends.cudnn, "deterministic", True),
-                (backends.cudnn, "benchmark", False),
-            ):
-                undo.callback(setattr, owner, name, getattr(owner, name))
-                setattr(owner, name, exact)
+            undo.enter_context(_exact_float32(self._device.type))
             yield
+
+
+@contextmanager
+def _exact_float32(backend: str) -> Iterator[None]:
+    """Without TF32 or HF32, and with repeatable convolutions."""
+    backends: Any = torch.backends
+    switches = [
+        (backends.mkldnn.matmul, "fp32_precision", "ieee"),
+        (backends.cuda.matmul, "fp32_precision", "ieee"),
+        (backends.cudnn.conv, "fp32_precision", "ieee"),
+        (backends.cudnn.rnn, "fp32_precision", "ieee"),
+        (backends.cudnn, "deterministic", True),
+        (backends.cudnn, "benchmark", False),
+    ]
+    if backend == "npu":
+        npu = getattr(torch, backend)
+        switches += [(npu.matmul, "allow_hf32", False), (npu.conv, "allow_hf32", False)]
+    with ExitStack() as undo:
+        for owner, name, _ in switches:
+            undo.callback(setattr, owner, name, getattr(owner, name))
+        # Reading an older switch, as cudnn.flags does, raises while it contradicts the newer ones.
+        with suppress(RuntimeError):
+            undo.callback(setattr, backends.cudnn, "allow_tf32", backends.cudnn.allow_tf32)
+            backends.cudnn.allow_tf32 = False
+        with suppress(RuntimeError):
+            undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+            torch.set_float32_matmul_precision("highest")
+        for owner, name, exact in switches:
+            setattr(owner, name, exact)
+        yield
 
 
 def _stable(sort: Any) -> Any:

@@ -47,8 +47,22 @@ _ANOTHER_LAUNCH = (
 _Result = TypeVar("_Result")
 
 
-def environment(device: Device, ranks: int) -> dict[str, str]:
-    """That of the ranks: each back end on loopback, and the cards from the device's index on."""
+def cards_of(device: Device | str, ranks: int) -> list[Device]:
+    """One for each rank: the first of those that are listed, or those from a lone index on."""
+    first, *others = listed = Device.listed(str(device))
+    if not others:
+        return [Device(first.kind, (first.index or 0) + rank) for rank in range(ranks)]
+    cards = list(dict.fromkeys(listed))[:ranks]
+    if len(cards) < ranks:
+        raise DeviceError(
+            f"Each of {ranks} ranks needs a card, and {device} names {len(cards)}. Name more, or "
+            "only the first."
+        )
+    return sorted(cards, key=lambda card: card.index or 0)  # Ascend numbers them in this order
+
+
+def environment(device: Device | str, ranks: int) -> dict[str, str]:
+    """That of the ranks: each back end on loopback, and their cards."""
     variables = {name: value for name, value in os.environ.items() if name not in _ANOTHER_LAUNCH}
     variables.update(
         MS_WORKER_IP=LOOPBACK,
@@ -59,30 +73,32 @@ def environment(device: Device, ranks: int) -> dict[str, str]:
         PYTHONUNBUFFERED="1",
     )
     variables.setdefault("OMP_NUM_THREADS", "1")
-    if name := _CARDS.get(device.kind):
-        first = device.index or 0
-        cards = variables[name].split(",") if variables.get(name) else range(first + ranks)
-        variables[name] = ",".join(map(str, cards[first : first + ranks]))
+    cards = cards_of(device, ranks)
+    if name := _CARDS.get(cards[0].kind):
+        numbers = [card.index or 0 for card in cards]
+        visible = variables[name].split(",") if variables.get(name) else range(numbers[-1] + 1)
+        variables[name] = ",".join(str(visible[number]) for number in numbers)
     return variables
 
 
 class Cluster:
     """The ranks start at the first job, and again after one that left them out of step."""
 
-    def __init__(self, ranks: int, device: Device, timeout: float = RANK_TIMEOUT) -> None:
+    def __init__(self, ranks: int, device: Device | str, timeout: float = RANK_TIMEOUT) -> None:
         self.ranks = check_ranks(ranks)
         if isinstance(timeout, bool) or not (isinstance(timeout, int | float) and timeout > 0):
             raise UsageError(f"The ranks' timeout must be seconds above 0, not {timeout!r}.")
         if os.name != "posix":
             raise DeviceError("msrun does not run on Windows. Launch the ranks on Linux.")
-        if device.kind != "cpu":
+        last = cards_of(device, self.ranks)[-1]
+        if last.kind != "cpu":
             from parity.frameworks import mindspore_side
 
             try:
-                mindspore_side.require_device(Device(device.kind, (device.index or 0) + ranks - 1))
+                mindspore_side.require_device(last)
             except DeviceError as error:
                 raise DeviceError(f"Each of {ranks} ranks needs a card. {error}") from None
-        self.device, self._timeout = device, timeout
+        self.device, self._kind, self._timeout = device, last.kind, timeout
         self._keeper: subprocess.Popen[bytes] | None = None
 
     def __enter__(self) -> Cluster:
@@ -102,7 +118,7 @@ class Cluster:
         shim.chmod(0o700)
         (folder / "rank.py").write_text(
             f"import sys\nsys.path[:] = {_import_path()!r}\n"
-            f"from parity.ranks.worker import main\nmain({str(folder)!r}, {self.device.kind!r})\n",
+            f"from parity.ranks.worker import main\nmain({str(folder)!r}, {self._kind!r})\n",
             "utf-8",
         )
         variables = environment(self.device, self.ranks)

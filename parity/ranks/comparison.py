@@ -10,7 +10,6 @@ from typing import Any, overload
 from parity.capture.inputs import Feed, Inputs
 from parity.comparison import require_models
 from parity.errors import UsageError
-from parity.frameworks.devices import Device
 from parity.judging.limits import Excuses, Limits, load_limits
 from parity.loading import load_weights
 from parity.migration.mapping import Rules, WeightMapping
@@ -61,7 +60,7 @@ def compare_ranks(  # type: ignore[misc]
         parallel: A `DataParallel`, `TensorParallel` or `Pipeline`. A list of them runs in one
             launch and gives a list of results.
         ranks: How many processes to launch, on this machine.
-        device: Where rank 0 runs; each further rank takes the next card. By default, MindSpore's.
+        device: The ranks' cards, or the first of them. By default, the one that MindSpore is on.
         weights: Rules for `load_weights`.
         limits, excuse: As for `compare`.
         timeout: How many seconds the ranks may take over one comparison.
@@ -85,7 +84,7 @@ def compare_ranks(  # type: ignore[misc]
         raise UsageError("excuse must be a parity.Excuses, such as Excuses(weights=['cls.*']).")
     rules, theirs = load_limits(limits), torch_side.TorchAdapter(reference)
     feed = Feed.of(inputs, (theirs,)) if port is None else None
-    with Cluster(ranks, Device.parse(device or ranks_mindspore.device()), timeout) as cluster:
+    with Cluster(ranks, device or mindspore_side.current_device(), timeout) as cluster:
         cell, mapping = None, WeightMapping()
         if port is not None:
             cell = ranks_mindspore.built(port, (), 0, 1)

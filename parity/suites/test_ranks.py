@@ -59,9 +59,9 @@ def cluster(request):
     """One launch serves every port."""
     from parity.ranks.cluster import Cluster
 
-    given, device = request.config.option, settings_of(request.config).device
+    given = request.config.option
     try:
-        ranks = Cluster(given.parity_ranks, device, given.parity_rank_timeout)
+        ranks = Cluster(given.parity_ranks, given.parity_device, given.parity_rank_timeout)
     except ParityError as error:
         raise pytest.fail.Exception(str(error), pytrace=False) from None
     with ranks:
