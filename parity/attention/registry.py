@@ -8,7 +8,7 @@ from pathlib import Path
 
 from parity.attention.kernels import AttentionKernel
 from parity.errors import UsageError
-from parity.harness.registry import _import, _split
+from parity.harness.registry import _split, import_source
 
 GROUP = "parity.attention"
 
@@ -28,7 +28,7 @@ def find_kernels(places: Iterable[str] = ()) -> list[AttentionKernel]:
 
 def _load(place: str) -> list[AttentionKernel]:
     source, attribute = (place, "") if place.endswith(".py") else _split(place)
-    members = vars(_import(source, Path.cwd())).items()
+    members = vars(import_source(source, Path.cwd())).items()
     declared = {name: kernel for name, kernel in members if isinstance(kernel, AttentionKernel)}
     kernels = [k for name, k in declared.items() if attribute in ("", name, k.name)]
     if not kernels:
