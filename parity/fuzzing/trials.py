@@ -130,14 +130,16 @@ class _Trial:
         try:
             config = subject.config(values)
             self.theirs = subject.reference(copy.deepcopy(config), values[SEED])
-            if (device := self.trials.settings.reference_device).kind != "cpu":
-                self.theirs = TorchAdapter(self.theirs.model.to(torch_side.find_device(device)))
             self.feed, self.hidden = subject.feed(config, self.theirs, values)
             channels = {length for weight in self.theirs.tensors for length in weight.shape}
             self.padding = Padding(self.feed.named_arrays(self.theirs), channels)
             expected = outputs_of(self.theirs, self.feed)
         except Exception as error:
             return Outcome("rejected", _spelt(error))
+        # Only now: on a card, one index out of range would fail every later case of the process.
+        if (device := self.trials.settings.reference_device).kind != "cpu":
+            self.theirs = TorchAdapter(self.theirs.model.to(torch_side.find_device(device)))
+            expected = outputs_of(self.theirs, self.feed)
         self._note(self.theirs, expected)
         if any(np.isnan(a[self._visible(a)]).any() for a in expected.arrays.values()):
             return Outcome("rejected", "The reference gives NaN.")
