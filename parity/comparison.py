@@ -202,9 +202,11 @@ def require_model(side: str, model: Any) -> None:
     name, kind = _KINDS[side]
     if not import_module(f"parity.frameworks.{name}").is_model(model):
         found = "a class" if isinstance(model, type) else f"a {type(model).__name__}"
+        is_recording = side == "reference" and isinstance(model, str | os.PathLike | Oracle)
+        why = "A recording holds the forward pass alone, and only parity.compare takes one. "
         raise UsageError(
-            f"The {side} must be an instance of {kind}, but it is {found}. Pass the built "
-            "model, holding its weights."
+            f"The {side} must be an instance of {kind}, but it is {found}. {why * is_recording}"
+            "Pass the built model, holding its weights."
         )
 
 

@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, Any
 from parity.capture.inputs import Feed, Inputs
 from parity.comparison import collector_paused, compare, require_models, resolve_excuses
 from parity.environment import environment_of, listing_emulated
-from parity.errors import ModelError, UsageError
+from parity.errors import ModelError, ParityError, UsageError
 from parity.frameworks.attributes import snapshot
+from parity.gradients import waking
 from parity.gradients.blame import find_faults
 from parity.gradients.drift import read_free
 from parity.gradients.expectations import Expectations
@@ -23,9 +24,11 @@ from parity.gradients.reruns import Reruns
 from parity.gradients.tolerance import Tolerance
 from parity.gradients.trials import Trials
 from parity.gradients.verdict import Verdict
+from parity.gradients.waking import Waking
 from parity.judging.limits import Excuses, Limits, LimitTable, load_limits
 from parity.judging.verdict import judge
 from parity.pairing.explicit import PathMapping, resolve
+from parity.records import Weight
 from parity.result import Result
 from parity.runs.bench import Bench
 from parity.runs.free import FreeRun, measure_finals
@@ -39,6 +42,8 @@ if TYPE_CHECKING:
     from parity.frameworks.torch_gradients import TapedAdapter
 
 _FORWARD_FIRST = "The forward pass differs, so no gradient was compared."
+_MOST_WAKINGS = 3
+"""Weights at 0 may lie behind one another, as a DiT's gates do behind its last layer."""
 
 
 class NotComparableError(UsageError):
@@ -94,14 +99,42 @@ def compare_gradients(
             raise _ForwardError(found)
         return found
 
-    try:
-        with ExitStack() as undo:
-            result = _examine(
-                theirs, ours, feed, objective, require_forward, undo, progress, **options
-            )
-    except _ForwardError as error:
-        result = replace(error.result, notes=[*error.result.notes, _FORWARD_FIRST])
-    return replace(result, seconds=time.perf_counter() - started)
+    def look() -> tuple[Result, Waking]:
+        try:
+            with ExitStack() as undo:
+                return _examine(
+                    theirs, ours, feed, objective, require_forward, undo, progress, **options
+                )
+        except _ForwardError as error:
+            return _noted(error.result, _FORWARD_FIRST), Waking()
+
+    return replace(_awake(look, theirs, ours), seconds=time.perf_counter() - started)
+
+
+def _awake(
+    look: Callable[[], tuple[Result, Waking]], theirs: TapedAdapter, ours: GradientAdapter
+) -> Result:
+    """A port that agrees while some factors are 0 must also agree once they are not."""
+    result, lifting = look()
+    lifted: list[Weight] = []
+    with ExitStack() as undo:
+        for _ in range(_MOST_WAKINGS):
+            if not result.passed or not lifting.ours:
+                break
+            lifted += lifting.ours
+            undo.enter_context(lifting.applied(theirs, ours))
+            try:
+                again, lifting = look()
+            except ParityError as error:
+                told = f"nothing could be compared. {str(error).splitlines()[0]}"
+                return _noted(result, waking.note(lifted, told))
+            if not again.passed:
+                return _noted(again, waking.note(lifted, "the port differs as shown."))
+    return _noted(result, waking.note(lifted, "the port agrees too.")) if lifted else result
+
+
+def _noted(result: Result, *notes: str) -> Result:
+    return replace(result, notes=[*result.notes, *notes])
 
 
 def _examine(
@@ -116,7 +149,7 @@ def _examine(
     mapping: PathMapping | None,
     excuse: Excuses | None,
     name: str,
-) -> Result:
+) -> tuple[Result, Waking]:
     from parity.frameworks.mindspore_side import forget_operators
     from parity.live import Live
 
@@ -186,7 +219,7 @@ def _examine(
     result = Verdict(trials, isolated, readings, faults).result(forward, excused.empty_capture)
     if any(culprit.cause == "loss" for culprit in result.culprits):
         notes.append(f"The reference's loss is {their_loss:.6g}, and the port's {our_loss:.6g}.")
-    return replace(result, notes=[*result.notes, *notes])
+    return _noted(result, *notes), Waking.of(flows, parameters, isolated)
 
 
 def _require_support(theirs: TapedAdapter, ours: GradientAdapter, feed: Feed) -> None:

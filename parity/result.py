@@ -354,9 +354,12 @@ class Result:
     def findings(self) -> list[Finding]:
         """The culprits, with those that have the same fault together."""
         groups: dict[tuple[object, ...], Finding] = {}
+        types = {layer.path: layer.type for layer in self.layers if self.gradients}
         for culprit in self.culprits:
             is_known = culprit.evidence and culprit.cause != "unknown"
-            same = culprit.evidence if is_known else pattern_of(culprit.path)
+            same: object = culprit.evidence if is_known else pattern_of(culprit.path)
+            if is_known and self.gradients:  # there, the evidence tells only the kind of fault
+                same = same, culprit.file, culprit.line, types.get(culprit.path)
             finding = Finding(culprit.cause, culprit.evidence, culprit.fix, [])
             groups.setdefault((culprit.cause, same), finding).places.append(culprit)
         return list(groups.values())

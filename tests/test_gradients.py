@@ -6,11 +6,13 @@ import mindspore as ms
 import numpy as np
 import pytest
 import torch
-from mindspore import nn, ops
+from mindspore import mint, nn, ops
 from mindspore.common._grad_function import _Function
 from torch import nn as tnn
+from torch.utils.checkpoint import checkpoint
 
 import parity
+from parity.gradients.passes import Rig
 from tests.catalogue.backward import FAULTS, UNMASKED_BERT, compare_gradients, with_bprop
 from tests.catalogue.subjects import BERT_CLASSIFIER, GPT2
 from tests.zoo import convolutional, copy, decoder, encoder, fused, learners, plain, put, rotary
@@ -257,7 +259,8 @@ def test_a_wrong_factor_is_fitted_and_the_bprop_is_found():
         for each in parity.compare_gradients(*around(torch.square, Square(3))).gradients
     }
     assert (statuses["a.weight"], statuses["b.weight"]) == ("affected", "agrees")
-    limit = parity.Limit(own=culprit.passing_limit, accumulated=1e-2)
+    assert culprit.passing_limit is None  # the fault is proven
+    limit = parity.Limit(own=1.1 * culprit.error, accumulated=1e-2)
     assert blamed(around(torch.square, Square(2.002)), limits=limit) == []
 
 
@@ -374,6 +377,7 @@ def test_a_loss_for_both_sides_or_for_each():
         ("mean", "must be a function"),
         (lambda result: result, "shape"),
         (lambda result: 1.0, "not a mindspore tensor"),
+        (torch.mean, "must be Tensor, not a mindspore tensor"),
         (lambda result: result.loss, "raised on the port's result"),
         ((lambda result: result.loss, lambda result: result.sum()), "on the reference's result"),
     ],
@@ -447,6 +451,162 @@ def test_an_earlier_exception_does_not_matter():
     with pytest.raises(ZeroDivisionError):
         ms.grad(lambda x: 1 / 0)(ops.ones(1))
     assert blamed((*mlp(), (X,))) == []
+
+
+def gated(start, inside):
+    """A residual branch behind a gate, and all that behind a square matrix of zeros."""
+    reference = module(
+        lambda s, x: s.last(x + s.gate.tanh() * s.a(x).sin()),
+        a=tnn.Linear(16, 16),
+        last=tnn.Linear(16, 16),
+    )
+    reference.gate = tnn.Parameter(torch.full((16,), start))
+    tnn.init.zeros_(reference.last.weight)
+    port = cell(
+        lambda s, x: (x + s.gate.tanh() * s.branch(x)) @ s.turned + s.bias,
+        branch=cell(lambda s, x: s.a(inside(x)).sin(), a=dense(reference.a)),
+    )
+    port.gate, port.turned, port.bias = map(
+        learners.held, (reference.gate, *reference.last.parameters())
+    )
+    return reference, port, (X,)
+
+
+@pytest.mark.parametrize("start", [0.0, 1e-6])
+def test_a_fault_behind_weights_at_zero(start):
+    result = parity.compare_gradients(*gated(start, lambda x: x))
+    assert result.passed and "the port agrees too" in str(result), str(result)
+    reference, port, inputs = gated(start, ops.stop_gradient)
+    assert blamed((reference, port, inputs)) == [("branch", "stop-gradient")]
+    assert reference.gate.tolist() == port.gate.tolist() == [np.float32(start)] * 16
+    assert not reference.last.weight.any() and not port.turned.asnumpy().any()
+
+
+def test_zeros_that_are_only_added_cost_no_second_look():
+    reference = module(lambda s, x: s.a(x + s.table) * (1 + s.gain), a=tnn.Linear(16, 16))
+    reference.table, reference.gain = (tnn.Parameter(torch.zeros(n)) for n in ((7, 16), 16))
+    tnn.init.zeros_(reference.a.bias)
+    port = cell(lambda s, x: s.a(x + s.table) * (1 + s.gain), a=dense(reference.a))
+    port.table, port.gain = map(learners.held, (reference.table, reference.gain))
+    steps = []
+    assert blamed((reference, port, (X,)), progress=steps.append) == []
+    assert steps.count("recording the reference") == 1
+
+
+def test_a_fault_beside_an_emulated_kernel():
+    def ours(x):
+        return ops.stop_gradient(x) + mint.nn.functional.gelu(x)
+
+    with parity.emulate_missing_kernels():
+        models = around(lambda x: x + tnn.functional.gelu(x), ours)
+        assert blamed(models) == [("middle", "stop-gradient")]
+
+
+@pytest.mark.parametrize(("spoilt", "cause"), [("exact", "stop-gradient"), ("surveys", "unknown")])
+def test_a_trial_that_raises_is_no_error_and_no_pass(monkeypatch, spoilt, cause):
+    def run(rig, course, usual=Rig.run):
+        if getattr(course, spoilt):
+            raise parity.ModelError("under a treatment", "port", "")
+        return usual(rig, course)
+
+    monkeypatch.setattr(Rig, "run", run)
+    models = around(lambda x: x + x.sin(), lambda x: x + ops.stop_gradient(x).sin())
+    assert [found for _, found in blamed(models)] == [cause]
+
+
+def damped(x):
+    if x.requires_grad:
+        x.register_hook(halved)
+    return x.sin()
+
+
+def test_a_hook_that_only_the_reference_has():
+    (culprit,) = parity.compare_gradients(*around(damped, ops.sin)).culprits
+    assert culprit.cause == "bprop" and culprit.path in ("", "middle")
+    assert f"test_gradients.py:{damped.__code__.co_firstlineno + 2}" in culprit.evidence
+    assert blamed(around(damped, lambda x: ops.InsertGradientOf(halved)(x).sin())) == []
+
+
+def test_a_hook_on_a_parameter_of_either_side():
+    reference, port = mlp()
+    handle = reference[0].weight.register_hook(halved)
+    assert blamed((reference, port, (X,))) == [("0", "bprop")]
+    port[0].weight.register_hook(halved)
+    assert blamed((reference, port, (X,))) == []
+    handle.remove()
+    assert blamed((reference, port, (X,))) == [("0", "bprop")]
+
+
+def test_a_reference_with_a_reentrant_checkpoint():
+    def theirs(x):
+        return checkpoint(lambda y: y + y.sin(), x, use_reentrant=True)
+
+    assert blamed(around(theirs, lambda x: x + x.sin())) == []
+    models = around(theirs, lambda x: ops.stop_gradient(x) + x.sin())
+    assert blamed(models) == [("middle", "stop-gradient")]
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours", "words"),
+    [
+        (lambda x: x + (x.round() - x).detach(), ops.round, "x + ops.stop_gradient(y - x)"),
+        (lambda x: x * x.data.sin(), lambda x: x * x.sin(), "stops with the .data at"),
+        # Without its detach, this reference raises.
+        (lambda x: x * torch.tensor(x.detach().numpy()), lambda x: x * x, "2 times"),
+    ],
+)
+def test_what_is_said_of_a_stop_that_the_port_lacks(theirs, ours, words):
+    assert words in str(parity.compare_gradients(*around(theirs, ours)))
+
+
+def test_stops_in_two_kinds_of_cell_are_two_findings_and_in_one_kind_one():
+    class Half(nn.Cell):
+        def construct(self, x):
+            return x + ops.stop_gradient(x).sin()
+
+    class Other(Half):
+        pass
+
+    reference = tnn.Sequential()
+    port = nn.SequentialCell()
+    for kind in (Half, Other, Half):
+        reference += tnn.Sequential(tnn.Linear(16, 16), module(lambda s, x: x + x.sin()))
+        port.append(dense(reference[-2])), port.append(kind())
+    findings = parity.compare_gradients(reference, port, (X,)).findings
+    assert [[place.path for place in each.places] for each in findings] == [["1", "5"], ["3"]]
+
+
+def test_a_gradient_that_is_zero_in_theory_is_not_cited():
+    reference = module(lambda s, x: s.a(x).softmax(1), a=tnn.Linear(16, 16))
+    port = cell(lambda s, x: softmax_without_its_sum(x @ s.weight.T + s.bias))
+    port.weight, port.bias = map(learners.held, reference.a.parameters())
+    (culprit,) = parity.compare_gradients(reference, port, (X,)).culprits
+    assert "of bias" not in culprit.explanation and culprit.error < 100
+
+
+def softmax_without_its_sum(x):
+    return x.exp() / ops.stop_gradient(x.exp().sum(1, keepdims=True))
+
+
+@pytest.mark.parametrize("function", [parity.compare_gradients, parity.load_weights])
+def test_a_recording_is_no_reference_here(function, tmp_path):
+    with pytest.raises(parity.UsageError, match="forward pass alone"):
+        function(tmp_path, mlp()[1], (X,))
+
+
+def test_cudnn_is_off_only_while_a_recurrent_reference_builds_its_graph():
+    seen = []
+
+    def forward(self, x):
+        seen.append(torch.backends.cudnn.enabled)
+        return self.rnn(x)[0]
+
+    reference = module(forward, rnn=tnn.RNN(16, 4, batch_first=True))
+    port = cell(lambda s, x: s.rnn(x)[0], rnn=nn.RNN(16, 4, batch_first=True))
+    parity.load_weights(reference, port, (X,))
+    seen.clear()
+    assert blamed((reference, port, (X,))) == []
+    assert not seen[0] and torch.backends.cudnn.enabled
 
 
 def test_the_documented_example():

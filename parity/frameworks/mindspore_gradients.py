@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import sys
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -129,6 +130,20 @@ class GradientAdapter(MindSporeAdapter):
             if source
         ]
 
+    def hooks_on(self, weight: Weight) -> list[Any]:
+        return list(self.tensors[weight].hooks())
+
+    def through(self, hooks: list[Any], gradient: Array) -> Array | None:
+        """What these hooks make of a gradient. None if they do not work outside a backward pass."""
+        tensor = self.from_numpy(gradient)
+        try:
+            for hook in hooks:
+                made = hook(tensor)
+                tensor = tensor if made is None else made
+            return self.to_numpy(tensor).reshape(gradient.shape)
+        except Exception:
+            return None
+
     def has_backward_hooks(self, node: Node) -> bool:
         cell = self.parts[node]
         return bool(cell._backward_hook or cell._backward_pre_hook)
@@ -249,7 +264,6 @@ def overruling(is_lifted: Callable[[Device, list[Any]], bool]) -> Iterator[None]
 
         return call
 
-    data = property(users("stop", ms.Tensor.data.__get__, lambda t: t), ms.Tensor.data.__set__)
     hook = asking("hook", ms.Tensor.register_hook, lambda *_: _Context())
     apply = asking("function", vars(_Function)["apply"].__func__, plainly)
     with ExitStack() as undo:
@@ -259,7 +273,10 @@ def overruling(is_lifted: Callable[[Device, list[Any]], bool]) -> Iterator[None]
         for name in ("asnumpy", "numpy"):
             usual = getattr(ms.Tensor, name)
             undo.enter_context(patch.object(ms.Tensor, name, users("copy", usual, usual)))
-        undo.enter_context(patch.object(ms.Tensor, "data", data))
+        for kind in (ms.Parameter, ms.Tensor):
+            data = inspect.getattr_static(kind, "data")
+            read = users("stop", data.__get__, lambda tensor: tensor)
+            undo.enter_context(patch.object(kind, "data", property(read, data.__set__)))
         undo.enter_context(patch.object(ms.Tensor, "register_hook", hook))
         undo.enter_context(patch.object(_Function, "apply", classmethod(apply)))
         yield

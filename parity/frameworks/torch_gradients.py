@@ -2,27 +2,41 @@
 
 from __future__ import annotations
 
+import re
 import sys
 from bisect import bisect_right
+from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import cache, partial
 from typing import Any
 from unittest.mock import patch
 
 import torch
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import get_gradient_edge
+from torch.utils.checkpoint import CheckpointFunction
+from torch.utils.hooks import RemovableHandle
 
 from parity import trees
 from parity.frameworks.adapter import Arguments, Observer, invoke
 from parity.frameworks.torch_side import TorchAdapter, to_numpy
-from parity.gradients.flows import Flows, Tap
-from parity.judging.source import Place
+from parity.gradients.flows import Alteration, Flows, Tap, written_at
 from parity.records import Array, Node, Weight
 from parity.runs.trace import Side
 
 _operators_so_far = torch._C._autograd._get_sequence_nr
+
+_FAINT = 2e-3
+_FACTORS = {
+    "Mul|Mm|Bmm|Mv|Dot|Matmul|Linear": (0, 1),
+    "Addmm|Addmv|Baddbmm|Addcmul": (1, 2),
+    ".*(Convolution|Norm|Prelu).*": (1,),
+    "Lerp": (2,),
+}
+"""The operators that multiply, and which of their operands do."""
+_LEAVE_0 = {"Add", "Sub", "Rsub", "Exp", "Sigmoid", "Softplus", "Softmax", "Cos"}
+"""Those that make something else of 0."""
 
 
 class TapedAdapter(TorchAdapter):
@@ -51,6 +65,43 @@ class TapedAdapter(TorchAdapter):
     def padding_row(self, node: Node) -> int | None:
         row = getattr(self.parts[node], "padding_idx", None)
         return row if isinstance(row, int) and node.weights else None
+
+    def has_backward_hooks(self, node: Node) -> bool:
+        module = self.parts[node]
+        return bool(module._backward_hooks or module._backward_pre_hooks)
+
+    @contextmanager
+    def overruling(self, is_lifted: Callable[[Alteration], bool]) -> Iterator[None]:
+        """Ask about each line that stops a gradient or hooks one. A lifted one does nothing."""
+
+        def asking(kind: Any, usual: Any, lifted: Any = lambda tensor: tensor) -> Any:
+            def call(tensor: Any, *args: Any, **kwargs: Any) -> Any:
+                caller = sys._getframe(1)
+                package = caller.f_globals.get("__name__", "").partition(".")[0]
+                matters = package not in ("parity", "torch") and tensor.requires_grad
+                place = caller.f_code.co_filename, caller.f_lineno
+                if matters and is_lifted(Alteration(kind, place)):
+                    return lifted(tensor)
+                return usual(tensor, *args, **kwargs)
+
+            return call
+
+        tensor_type: Any = torch.Tensor
+        data, idle = tensor_type.data, RemovableHandle(OrderedDict())
+        stand_ins = {
+            "detach": asking("detach", tensor_type.detach),
+            "data": property(asking(".data", data.__get__), data.__set__),
+            "register_hook": asking("hook", tensor_type.register_hook, lambda _: idle),
+        }
+        with ExitStack() as undo:
+            for tensor in self.tensors.values():
+                hooks = tensor._backward_hooks or {}
+                for key, hook in list(hooks.items()):
+                    if (place := written_at(hook)) and is_lifted(Alteration("hook", place)):
+                        undo.callback(hooks.update, {key: hook})
+                        hooks[key] = lambda _: None
+            undo.enter_context(patch.multiple(torch.Tensor, **stand_ins))
+            yield
 
     def with_gradient(self, tensor: Any, values: Array) -> Any:
         """A tensor of these values, whose gradient goes to that one."""
@@ -82,9 +133,25 @@ class Tape:
             self._leaves.append(leaf.requires_grad_())
             return leaf.clone()  # the model may change it in place
 
-        with torch.enable_grad():
+        def at_once(function: Any, keeps_seed: bool, *given: Any) -> Any:
+            """A re-entrant checkpoint would build its graph only on the way back."""
+            return function(*given)
+
+        with torch.enable_grad(), ExitStack() as undo:
+            undo.enter_context(patch.object(CheckpointFunction, "apply", at_once))
+            if any(isinstance(part, torch.nn.RNNBase) for part in self._reference.parts.values()):
+                # cuDNN's recurrent layers have no backward pass in evaluation mode.
+                undo.callback(
+                    setattr, torch.backends.cudnn, "enabled", torch.backends.cudnn.enabled
+                )
+                torch.backends.cudnn.enabled = False
             self.result = invoke(self._reference.model, trees.rebuild(arguments, varied))
         return self.result
+
+    @property
+    def running(self) -> int | None:
+        """The index of the call whose own code is."""
+        return self._open[-1][0] if self._open else None
 
     def enter(self, node: Node, arguments: Arguments) -> Any:
         self._open.append((self._calls, self._tap(self._calls, "input", arguments)))
@@ -127,14 +194,20 @@ class Tape:
 
         reference = self._reference
         weights = list(filter(reference.is_trainable, reference.tensors))
+        takers = _takers(loss)
         with ExitStack() as undo:
-            for operator in _operators(loss):
+            for operator in takers:
                 if hook := self._listener(operator, read):
                     undo.callback(operator.register_hook(hook).remove)
             wanted = [*(reference.tensors[weight] for weight in weights), *self._leaves]
             found = torch.autograd.grad(loss, wanted, allow_unused=True)
         gradients = zip(weights, found, strict=False)
         self._flows.parameters = {weight: read(g) for weight, g in gradients if g is not None}
+        for weight in self._flows.parameters:
+            tensor = reference.tensors[weight]
+            is_faint = weight.size and abs(tensor.detach()[(0,) * tensor.ndim].item()) <= _FAINT
+            if is_faint and _multiplies(get_gradient_edge(tensor).node, takers):
+                self._flows.faint |= {weight} if tensor.abs().max() <= _FAINT else set()
 
     def _listener(self, operator: Any, read: Callable[[Any], Array]) -> Any:
         number, shares = operator._sequence_nr(), self._flows.shares
@@ -166,28 +239,34 @@ class Tape:
         return taps
 
 
-def _operators(loss: Any) -> set[Any]:
-    found, waiting = {loss.grad_fn}, [loss.grad_fn]
+def _takers(loss: Any) -> dict[Any, list[tuple[Any, int]]]:
+    """Each operator of the graph, with those that take its results, and as which operand."""
+    found: dict[Any, list[tuple[Any, int]]] = {loss.grad_fn: []}
+    waiting = [loss.grad_fn]
     while waiting:
-        for operator, _ in waiting.pop().next_functions:
-            if operator is not None and operator not in found:
-                found.add(operator)
-                waiting.append(operator)
+        taker = waiting.pop()
+        for position, (operator, _) in enumerate(taker.next_functions):
+            if operator is not None:
+                waiting += [operator] * (operator not in found)
+                found.setdefault(operator, []).append((taker, position))
     return found
 
 
-@contextmanager
-def overruling_detach(is_lifted: Callable[[Place], bool]) -> Iterator[None]:
-    """Ask about each ``detach`` that stops a gradient, by its line. A lifted one does nothing."""
-    detach = torch.Tensor.detach
+def _multiplies(source: Any, takers: dict[Any, list[tuple[Any, int]]]) -> bool:
+    """Whether a weight, or something made of it alone, is a factor. A bias is none."""
+    waiting, seen = [source], set()
+    while waiting:
+        for taker, position in takers.get(waiting.pop(), ()):
+            name = taker.name().partition("Backward")[0]
+            if position in _factors_of(name):
+                return True
+            is_alone = sum(operator is not None for operator, _ in taker.next_functions) == 1
+            if is_alone and taker not in seen and not _factors_of(name) and name not in _LEAVE_0:
+                seen.add(taker)
+                waiting.append(taker)
+    return False
 
-    def asking(tensor: Any) -> Any:
-        caller = sys._getframe(1)
-        package = caller.f_globals.get("__name__", "").partition(".")[0]
-        matters = tensor.requires_grad and package not in ("parity", "torch")
-        if matters and is_lifted((caller.f_code.co_filename, caller.f_lineno)):
-            return tensor
-        return detach(tensor)
 
-    with patch.object(torch.Tensor, "detach", asking):
-        yield
+@cache
+def _factors_of(name: str) -> tuple[int, ...]:
+    return next((found for names, found in _FACTORS.items() if re.fullmatch(names, name)), ())

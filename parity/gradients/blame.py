@@ -4,27 +4,25 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cached_property
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from parity.gradients import causes
-from parity.gradients.flows import Flows
+from parity.gradients.flows import Alteration, Flows
 from parity.gradients.kernels import is_merely_inexact
 from parity.gradients.passes import Backward, Suspect, Target, scope_of
 from parity.gradients.regions import Graph, Region
 from parity.gradients.tolerance import Due, Reading
 from parity.gradients.trials import Trials
 from parity.judging.culprits import Diagnosis
-from parity.judging.source import Place
 from parity.records import Node, Weight
 from parity.runs.trace import Frame, Site
 
 if TYPE_CHECKING:
     from parity.frameworks.torch_gradients import TapedAdapter
 
-_MOST_DETACHES = 4
+_MOST_ALTERATIONS = 6
 
 
 @dataclass(frozen=True)
@@ -64,15 +62,17 @@ class _Tracer:
         self._expectations, self._parameters = trials.rig.expectations, trials.parameters
         self._reference: TapedAdapter = trials.reruns.reference
         self._faults: list[Fault] = []
-        self._attached: dict[Place, Flows] = {}
+        self._without: dict[Alteration, Flows | None] = {}
 
     def faults(self) -> list[Fault]:
         found, graph = self._found, Graph(self._found)
+        if not found.course.surveys:  # without the graph, no cause can be told
+            return list(map(self._unexplained, found.failures))
         cures = self._trials.cures(found)
         rest = []
         for target in found.failures:
-            if row := self._padding_row(target):
-                self._faults.append(row)
+            if fault := self._padding_row(target) or self._hooked(target):
+                self._faults.append(fault)
             elif target in cures:
                 for suspect in cures[target]:
                     self._add(suspect.frame, target, causes.cured(suspect))
@@ -85,6 +85,28 @@ class _Tracer:
     def _add(self, frame: Frame, target: Target, diagnosis: Diagnosis) -> None:
         reading = self._found.readings[target]
         self._faults.append(Fault(frame.node, frame, diagnosis, target, reading))
+
+    def _unexplained(self, target: Target) -> Fault:
+        reading = self._found.readings[target]
+        if isinstance(target, Weight):
+            return self._of_parameter(target, causes.UNKNOWN)
+        frame = scope_of(target) or target.frame
+        return Fault(frame.node, frame, causes.UNKNOWN, target, reading)
+
+    def _of_parameter(self, weight: Weight, diagnosis: Diagnosis) -> Fault:
+        cell = self._parameters.of[weight].owners[0]
+        frame = next(iter(self._parameters.frames[cell]), None)
+        return Fault(cell, frame, diagnosis, weight, self._found.readings[weight])
+
+    def _hooked(self, target: Target) -> Fault | None:
+        """The hooks on a parameter make the port's gradient of the reference's."""
+        port, reading = self._trials.rig.port, self._found.readings[target]
+        if not isinstance(target, Weight) or not (hooks := port.hooks_on(target)):
+            return None
+        made = port.through(hooks, reading.due.value.load())
+        if made is None or not _explains(Due(reading.due.flows, lambda _: made), reading):
+            return None
+        return self._of_parameter(target, causes.hooked(target.name, hooks[0]))
 
     def _padding_row(self, target: Target) -> Fault | None:
         """Only that row is wrong. With a tied head, the reference's row need not be 0."""
@@ -120,6 +142,8 @@ class _Tracer:
                 assert fault.frame
                 return self._add(fault.frame, target, fault.diagnosis)
         frame, diagnosis = self._by_evidence(region) or (self._likeliest(region), None)
+        if not diagnosis and (hook := self._behind(reading)) and hook.kind == "hook":
+            frame, diagnosis = self._place_for(hook, frame), causes.lacks_hook(hook.place)
         return self._add(frame, target, diagnosis or self._cause(frame, region, reading))
 
     def _trace_unconnected(self, region: Region, weight: Weight) -> None:
@@ -155,7 +179,9 @@ class _Tracer:
         for site in sorted(gates, key=lambda site: site.index):
             if self._expectations[site].is_cut and site in found.reached:
                 code = scope_of(site) if site is target else site.supplier
-                return code or site.frame, causes.unstopped(self._detach_behind(reading))
+                stop = self._behind(reading)
+                stop = stop if stop and stop.kind != "hook" else None
+                return code or site.frame, causes.unstopped(stop, reading)
         dark = (f.parent for f in found.dark if f.start > start and f.parent not in found.dark)
         customs = [s.frame for s in found.upstream if isinstance(s, Suspect) and s.is_custom]
         for frame in sorted(filter(None, dark), key=lambda frame: frame.start):
@@ -198,8 +224,10 @@ class _Tracer:
         return _around([frame for frame in computing if not frame.anchor] or region.frames)
 
     def _cause(self, frame: Frame, region: Region, reading: Reading) -> Diagnosis:
-        if place := self._detach_behind(reading):
-            return causes.unstopped(place)
+        if stop := self._behind(reading):
+            return causes.unstopped(stop, reading)
+        if any(self._has_hooks(call.node) for call in frame.counterparts):
+            return causes.lacks_hook(None)
         customs = self._trials.reruns.flows.customs
         calls = (inner for call in frame.counterparts for inner in (call, *call.children))
         if name := next((customs[call.index] for call in calls if call.index in customs), None):
@@ -208,28 +236,52 @@ class _Tracer:
         if isinstance(target, Site) and not self._is_connected(target):
             return causes.SEVERED
         is_kernel = frame.node.builtin and not frame.node.children and isinstance(target, Site)
+        is_kernel &= all(each.kind != "hook" for each in self._trials.reruns.alterations)
         if is_kernel and all(call.node.builtin for call in frame.counterparts):
             return causes.builtin(frame.node, self._trials.rig.port.device)
         return causes.UNKNOWN
+
+    def _has_hooks(self, module: Node) -> bool:
+        return module in self._reference.parts and self._reference.has_backward_hooks(module)
 
     def _is_connected(self, site: Site) -> bool:
         upstream = self._found.upstream
         return any(site in targets for gate, targets in upstream.items() if isinstance(gate, Site))
 
-    @cached_property
-    def _detaches(self) -> list[Place]:
-        return self._trials.reruns.attached(None)[1][:_MOST_DETACHES]
-
-    def _detach_behind(self, reading: Reading) -> Place | None:
-        """The line of the reference without whose ``detach`` it has the port's gradient."""
-        assert reading.found is not None
-        for place in self._detaches:
-            if place not in self._attached:
-                self._attached[place] = self._trials.reruns.attached(place)[0]
-            due = Due(self._attached[place], reading.due.make)
-            if due.measure(reading.found).error < min(1e-3, reading.measurement.error / 10):
-                return place
+    def _behind(self, reading: Reading) -> Alteration | None:
+        """The line without which the reference has the port's gradient."""
+        reruns = self._trials.reruns
+        for alteration in list(reruns.alterations)[:_MOST_ALTERATIONS]:
+            if alteration not in self._without:
+                self._without[alteration] = reruns.without(alteration)
+            flows = self._without[alteration]
+            if flows and _explains(Due(flows, reading.due.make), reading):
+                return alteration
         return None
+
+    def _place_for(self, hook: Alteration, near: Frame) -> Frame:
+        """The call that stands for the one that sets the hook. Its effect shows before that."""
+        setters = self._trials.reruns.alterations[hook]
+        if setters == {None}:  # it is on a parameter
+            return near
+        frames = [
+            frame
+            for frame in self._trials.rig.trace.frames
+            if frame.children or not frame.node.builtin
+            if any(call.index in setters for call in frame.counterparts)
+        ]
+
+        def distance(frame: Frame) -> tuple[int, int]:
+            return max(frame.start - near.end, near.end - frame.end - 1, 0), -frame.start
+
+        caller = near.parent if near.node.builtin and near.parent else near
+        return min(frames, key=distance, default=caller)
+
+
+def _explains(other: Due, reading: Reading) -> bool:
+    """The port's wrong gradient is that other one."""
+    assert reading.found is not None
+    return other.measure(reading.found).error < min(1e-3, reading.measurement.error / 10)
 
 
 def _around(frames: Iterable[Frame]) -> Frame:

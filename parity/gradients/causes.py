@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from parity.diagnosis.patterns import pattern
+from parity.gradients.flows import Alteration, written_at
 from parity.gradients.parameters import Misfit
 from parity.gradients.passes import Suspect
 from parity.gradients.tolerance import Reading
@@ -29,7 +30,7 @@ DARK = Diagnosis(
 SEVERED = Diagnosis(
     "stop-gradient",
     "It takes a tensor out of the graph, and the reference does not.",
-    "Look for asnumpy(), Tensor(x), .data and _no_grad in its code.",
+    "Look for asnumpy(), .data and _no_grad in its code.",
 )
 NON_FINITE = Diagnosis(
     "non-finite",
@@ -65,8 +66,24 @@ def uncured(suspect: Suspect) -> Diagnosis:
 
 
 def _place(suspect: Suspect) -> Place | None:
-    code = getattr(getattr(suspect.frame.node.kind, "bprop", None), "__code__", None)
-    return suspect.place or (code and (code.co_filename, code.co_firstlineno))
+    return suspect.place or written_at(getattr(suspect.frame.node.kind, "bprop", None))
+
+
+def hooked(name: str, hook: object) -> Diagnosis:
+    evidence = (
+        f"A hook on its {name.rpartition('.')[2]} changes that gradient. Given the reference's, "
+        "the hook makes the port's."
+    )
+    return Diagnosis("bprop", evidence, "Remove the hook.", written_at(hook))
+
+
+def lacks_hook(place: Place | None) -> Diagnosis:
+    return Diagnosis(
+        "bprop",
+        f"The reference changes a gradient here with a hook{_at(place)}, and the port does not "
+        "follow it.",
+        "Do the same to that gradient, with register_hook or ops.InsertGradientOf.",
+    )
 
 
 def lacks_bprop(function: str) -> Diagnosis:
@@ -77,13 +94,30 @@ def lacks_bprop(function: str) -> Diagnosis:
     )
 
 
-def unstopped(place: Place | None) -> Diagnosis:
-    where = f" with the detach at {Path(place[0]).name}:{place[1]}" if place else ""
+def unstopped(stop: Alteration | None, reading: Reading) -> Diagnosis:
+    where = f" with the {stop.kind}{_at(stop.place)}" if stop else ""
+    if stop and _loses_gradient(reading):
+        return Diagnosis(
+            "missing-stop-gradient",
+            f"It differentiates a step that passes no gradient. The reference leads the gradient "
+            f"around that step{where}, as a straight-through estimator does.",
+            "Where that step makes y of x, use x + ops.stop_gradient(y - x) in place of y.",
+        )
     return Diagnosis(
         "missing-stop-gradient",
         f"It lets a gradient through that the reference stops{where}.",
         "Pass that tensor through ops.stop_gradient.",
     )
+
+
+def _loses_gradient(reading: Reading) -> bool:
+    """The port's is 0 at elements where the reference's is far from it."""
+    lost = np.abs(reading.due.value.load()[reading.found == 0])
+    return bool(lost.max(initial=0) > 1e-2 * reading.measurement.scale)
+
+
+def _at(place: Place | None) -> str:
+    return f" at {Path(place[0]).name}:{place[1]}" if place else ""
 
 
 def padding_row(row: int) -> Diagnosis:

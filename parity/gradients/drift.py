@@ -25,7 +25,7 @@ def read_free(
     tolerance = Tolerance(trials.rig.bench.limits, accumulated=True)
     readings = trials.read(gradients, tolerance)
     if _wrong(readings):
-        gradients = trials.run_freely()
+        gradients = trials.run_freely() or gradients
         readings = trials.read(gradients, tolerance)
     if is_explained or not _wrong(readings):
         return readings, []
@@ -35,11 +35,12 @@ def read_free(
         return readings, []
     course = isolated.course
     pinned = trials.run(Course(isolates=False, exact=course.exact, kinks=course.kinks))
-    if _wrong(trials.read(pinned.parameters, tolerance)):
+    if not pinned or _wrong(trials.read(pinned.parameters, tolerance)):
         return readings, []
     # Watching alone must not have cured it, as it would a fault of compiled or recomputed code.
-    watched = trials.read(trials.run(Course(pins=False, isolates=False)).parameters, tolerance)
-    if len(set(wrong) & set(_wrong(watched))) < len(wrong) / 2:
+    watched = trials.run(Course(pins=False, isolates=False))
+    still = _wrong(trials.read(watched.parameters, tolerance)) if watched else []
+    if len(set(wrong) & set(still)) < len(wrong) / 2:
         return readings, []
     worst = max(readings[weight].measurement.error for weight in wrong)
     if not (limit := passing_limit(_MARGIN * worst)):

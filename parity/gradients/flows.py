@@ -11,9 +11,11 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import reduce
+from typing import Literal
 
 import numpy as np
 
+from parity.judging.source import Place
 from parity.records import Array, Shape, Weight
 from parity.runs.trace import Side
 from parity.trees import Slot
@@ -23,6 +25,14 @@ TapKey = tuple[int, Side, Slot]
 
 Term = tuple[TapKey, bool]
 """A tap, and whether all of its tensor's gradient is meant or only what passes there."""
+
+
+@dataclass(frozen=True)
+class Alteration:
+    """A line of the reference that changes a gradient and leaves the forward pass alone."""
+
+    kind: Literal["detach", ".data", "hook"]
+    place: Place
 
 
 @dataclass
@@ -45,6 +55,8 @@ class Flows:
     """The gradients of those that got one, under each of their names."""
     customs: dict[int, str] = field(default_factory=dict)
     """By the index of a call, a ``torch.autograd.Function`` that its own code applied."""
+    faint: set[Weight] = field(default_factory=set)
+    """The parameters that are at or near 0 throughout, and that multiply something."""
 
     def shares_of(self, terms: Iterable[Term]) -> list[Array]:
         found: dict[tuple[int, int], Array] = {}
@@ -63,3 +75,10 @@ class Flows:
     def of_parameter(self, weight: Weight) -> Array:
         found = self.parameters.get(weight)
         return np.zeros(weight.shape, "f") if found is None else found
+
+
+def written_at(function: object) -> Place | None:
+    """Where a hook or a ``bprop`` is defined."""
+    function = getattr(function, "func", function)  # of a partial
+    code = getattr(function, "__code__", None)
+    return code and (code.co_filename, code.co_firstlineno)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from parity.emulation import ledger
 from parity.formulas import KERNELS
 from parity.frameworks.kernels import Kernel
 from parity.judging.measure import measure
@@ -46,7 +47,10 @@ class ExactGradients(ExactKernels):
         if kernel.name not in _SMOOTH | _STEEP_AT_0 | _ALONG_AN_AXIS:
             return kernel.launch(kernel.arguments)
         self.worst = None
-        usual, frame = kernel.launch(kernel.arguments), self._running()
+        with ledger.noted() as emulated:
+            usual, frame = kernel.launch(kernel.arguments), self._running()
+        if emulated:  # it is torch's, and only this very tensor has a backward pass
+            return usual
         result = super().handle(replace(kernel, launch=lambda _: usual))
         if self.worst:
             self._note(frame, self.worst)

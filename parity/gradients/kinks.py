@@ -59,8 +59,7 @@ class SameKinks(Treatment):
         if kernel.name != "ReLU" or not (found := self._float(kernel.arguments[0])):
             return kernel.launch(kernel.arguments)
         given = self.port.to_numpy(found[0])
-        wrong = self._on_the_wrong_side(given) if given.size in self.choices else []
-        if not len(wrong):
+        if given.size not in self.choices or not len(wrong := self._on_the_wrong_side(given)):
             return kernel.launch(kernel.arguments)
         self.moved += len(wrong)
         moved = np.array(given, order="C")

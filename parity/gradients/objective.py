@@ -108,9 +108,13 @@ def _scalar(loss: Loss, model: Adapter, result: Any) -> Any:
     try:
         found = loss(result)
     except Exception as error:
+        # Both frameworks call their class Tensor.
+        told = re.sub(r"\b(not|got) Tensor\b", rf"\1 a {model.package} tensor", summarise(error))
+        if re.search(r"\bTensor\b", str(error)) and isinstance(error, TypeError):
+            advice = f"Only {model.package}'s functions take its tensors. {advice}"
         raise UsageError(
-            f"The loss raised on the {model.side}'s result, a {type(result).__name__}: "
-            f"{summarise(error)}\n{origin(error)}{advice}"
+            f"The loss raised on the {model.side}'s result, a {type(result).__name__}: {told}\n"
+            f"{origin(error)}{advice}"
         ) from error
     if not isinstance(found, model.tensor_type):
         raise UsageError(

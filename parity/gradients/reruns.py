@@ -1,18 +1,20 @@
-"""Run the reference's backward pass again: with other rounding, or without a ``detach``."""
+"""Run the reference's backward pass again: with other rounding, or without a stop or hook."""
 
 from __future__ import annotations
 
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from parity import trees
+from parity.errors import ModelError
 from parity.frameworks.adapter import Arguments
-from parity.gradients.flows import Flows
+from parity.gradients.flows import Alteration, Flows
 from parity.gradients.objective import Objective
-from parity.judging.source import Place
 from parity.records import Array, Node
 from parity.runs.bench import Bench
 
@@ -31,27 +33,39 @@ class Reruns:
     objective: Objective
     variables: Collection[trees.Slot]
 
-    def shaken(self, isolated: bool) -> Flows:
-        """With the last bits of each layer's result changed."""
-        with self.reference.taping(self.variables) as tape:
-            arguments = self.bench.feed.for_model(self.reference)
-            self.reference.run(arguments, _Shaker(self, isolated))
-        return tape.backward(self.objective.of_reference, _FACTOR)[1]
+    def shaken(self, isolated: bool) -> Flows | None:
+        """With the last bits of each layer's result changed. None if the reference raises then."""
+        with suppress(ModelError):
+            with self.reference.taping(self.variables) as tape:
+                self._run(isolated)
+            return tape.backward(self.objective.of_reference, _FACTOR)[1]
+        return None
 
-    def attached(self, lifted: Place | None) -> tuple[Flows, list[Place]]:
-        """Isolated, and without the ``detach`` on that line. Also the lines that have one."""
-        from parity.frameworks.torch_gradients import overruling_detach
+    def without(self, lifted: Alteration) -> Flows | None:
+        """Isolated. None if the reference cannot do without it."""
+        with self.reference.overruling(lambda alteration: alteration == lifted):
+            return self.shaken(isolated=True)
 
-        places: dict[Place, None] = {}
+    @cached_property
+    def alterations(self) -> dict[Alteration, set[int | None]]:
+        """Each with the indices of the calls whose code makes it."""
+        found: dict[Alteration, set[int | None]] = {}
 
-        def is_lifted(place: Place) -> bool:
-            places[place] = None
-            return place == lifted
+        def hear(alteration: Alteration) -> bool:
+            found.setdefault(alteration, set()).add(tape.running)
+            return False
 
-        with self.reference.taping(self.variables) as tape, overruling_detach(is_lifted):
-            self.reference.run(self.bench.feed.for_model(self.reference), _Shaker(self, True))
-        flows = tape.backward(self.objective.of_reference, _FACTOR)[1] if lifted else self.flows
-        return flows, list(places)
+        reference = self.reference
+        with (
+            suppress(ModelError),
+            reference.taping(self.variables) as tape,
+            reference.overruling(hear),
+        ):
+            self._run(isolated=True)
+        return found
+
+    def _run(self, isolated: bool) -> None:
+        self.reference.run(self.bench.feed.for_model(self.reference), _Shaker(self, isolated))
 
 
 class _Shaker:

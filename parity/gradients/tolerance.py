@@ -100,11 +100,12 @@ class Tolerance:
             if due.terms
             else None
         )
+        cancels = bool(floor and measured.scale <= floor.value)
         if not (floor and floor.admits(measured)):
             floor = self._noise(due, found, measured)
         if floor and floor.admits(measured):
             return Reading(due, measured, floor, is_void=measured.scale <= floor.value)
-        return Reading(due, measured, limit, found.copy())
+        return Reading(due, measured, limit, found.copy(), is_void=cancels)
 
     def _noise(self, due: Due, found: Array, measured: Measurement) -> Bound | None:
         if not self.shaken or measured.non_finite:

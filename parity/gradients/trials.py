@@ -2,15 +2,16 @@
 
 A wrong gradient has four innocent explanations: rounding that the reference suffers too, a kink, an
 inexact kernel, and a tensor that the two models use in different but equivalent ways. A port that
-agrees everywhere needs no trial.
+agrees everywhere needs no trial, and a trial that raises shows nothing.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
-from parity.errors import ModelError
+from parity.errors import ModelError, ParityError, summarise
 from parity.gradients.kinks import SameKinks
 from parity.gradients.parameters import Parameters
 from parity.gradients.passes import Backward, Course, Rig, Suspect, Target, scope_of
@@ -46,7 +47,7 @@ class Trials:
     def isolate(self) -> Backward:
         """The pass whose failures are all real."""
         inexact = {site.item.maker for site, _ in self.rig.trace.inexact if site.item.maker}
-        found = self.rig.run(Course(exact=inexact))
+        found = (self._attempt(Course(exact=inexact)) if inexact else None) or self._plainly()
         self.parameters.pair(found.parameters)
         found.readings |= self.read(found.parameters, self.rig.tolerance)
         self.kernels += [KernelEffect(f, k, None) for f, k in found.kernels.items() if f]
@@ -55,26 +56,30 @@ class Trials:
         if found.failures:
             self.forget()
             silent = {site for site in found.gates if site in found.readings} - found.reached
-            found = self.run(replace(found.course, forced=silent, surveys=True))
+            if not (survey := self.run(replace(found.course, forced=silent, surveys=True))):
+                return found
+            found = survey
         if found.failures:
             found = self._with_same_kinks(found)
         if found.failures:
             found = self._with_exact_kernels(found)
         return self._drop_harmless(found)
 
-    def run(self, course: Course) -> Backward:
-        self.reset()
-        found = self.rig.run(course)
-        if course.isolates:
+    def run(self, course: Course) -> Backward | None:
+        """None if the port raises under this treatment."""
+        found = self._attempt(course)
+        if found and course.isolates:
             found.readings |= self.read(found.parameters, self.rig.tolerance)
         return found
 
-    def run_freely(self) -> dict[Weight, Array]:
+    def run_freely(self) -> dict[Weight, Array] | None:
         """Once more, and from a clean state."""
         self.reset()
         self.forget()
         port = self.rig.port
-        return port.differentiate(self.rig.bench.feed.for_model(port), self.rig.objective)[1]
+        with suppress(ModelError):
+            return port.differentiate(self.rig.bench.feed.for_model(port), self.rig.objective)[1]
+        return None
 
     def read(self, gradients: dict[Weight, Array], tolerance: Tolerance) -> dict[Target, Reading]:
         return {
@@ -95,15 +100,31 @@ class Trials:
             if not chosen:
                 break
             lifted = {suspect for choice in chosen.values() for suspect in choice}
-            try:
-                trial = self.run(replace(found.course, lifted=lifted))
-            except ModelError:  # a forward pass that only its own bprop can differentiate
-                trial = found
+            trial = self.run(replace(found.course, lifted=lifted)) or found
             for target, choice in chosen.items():
                 untried[target].remove(choice)
                 if target in trial.readings and not trial.readings[target].is_wrong:
                     cured[target] = choice
         return cured
+
+    def _attempt(self, course: Course) -> Backward | None:
+        self.reset()
+        try:
+            return self.rig.run(course)
+        except ModelError:
+            self.forget()
+            return None
+
+    def _plainly(self) -> Backward:
+        self.reset()
+        try:
+            return self.rig.run(Course())
+        except ModelError as error:
+            raise ParityError(
+                "parity could not isolate the backward passes. The port differentiates by itself, "
+                "but not with a gate between its cells, or not twice in a row: "
+                f"{summarise(error.__cause__ or error)}\nUse compare_training, which sets no gates."
+            ) from error
 
     def _allow_for_noise(self, found: Backward) -> None:
         tolerance = self.rig.tolerance
@@ -122,17 +143,20 @@ class Trials:
         return self.parameters.of[target].owners[0]
 
     def _with_same_kinks(self, found: Backward) -> Backward:
-        kinks = SameKinks(self.rig.port, self.reruns.reference, self.rig.bench.feed)
+        try:
+            kinks = SameKinks(self.rig.port, self.reruns.reference, self.rig.bench.feed)
+        except ModelError:
+            return found
         if not kinks.choices:
             return found
-        trial = self.run(replace(found.course, kinks=kinks))
+        trial = self.run(replace(found.course, kinks=kinks)) or found
         return trial if kinks.moved and len(trial.failures) < len(found.failures) else found
 
     def _with_exact_kernels(self, found: Backward) -> Backward:
         graph = Graph(found)
         regions = [graph.region(target) for target in found.failures]
         frames = {frame for region in regions for frame in region.frames}
-        trial = self.run(replace(found.course, exact={*found.course.exact, *frames}))
+        trial = self.run(replace(found.course, exact={*found.course.exact, *frames})) or found
         failures = set(trial.failures)
         cured = [region for region in regions if region.target not in failures]
         for region in cured:
@@ -158,7 +182,8 @@ class Trials:
             if not doubtful:
                 break
             left = {site for site in found.gates if _is_inner(site) and _pattern(site) not in real}
-            trial = self.run(replace(found.course, leaves=left))
+            if not (trial := self.run(replace(found.course, leaves=left))):
+                break
             reach = {s: graph.beyond(s, trial) for s in doubtful if isinstance(s, Site)}
             failures = set(trial.failures)
             for site, reached in reach.items():
@@ -169,7 +194,7 @@ class Trials:
             real |= {_pattern(site) for site in doubtful if site not in spoilt}
         if not harmless:
             return found
-        return self.run(replace(found.course, leaves=harmless))
+        return self.run(replace(found.course, leaves=harmless)) or found
 
 
 def _is_inner(target: Target) -> bool:

@@ -32,6 +32,8 @@ from parity.runs.trace import Frame, Site
 from parity.wording import sentences, some
 
 _OF_WEIGHTS = ("frozen-parameter", "trainable-parameter", "untied-parameter", "tied-parameter")
+_UNPROVEN = ("unknown", "kernel")
+"""The causes that are no proof of a mistake in the port, so that a looser limit may be right."""
 
 
 @dataclass
@@ -68,7 +70,7 @@ class Verdict:
         return [self._culprit(cell, faults) for cell, faults in charges.items()]
 
     def _culprit(self, cell: Node, faults: list[Fault]) -> Culprit:
-        lead = max(faults, key=lambda f: (f.diagnosis.cause != "unknown", _excess(f.reading)))
+        lead = max(faults, key=_telling)
         diagnosis, reading, frame = lead.diagnosis, lead.reading, lead.frame
         relation = self._relation(lead)
         told = [diagnosis.evidence, *(fault.diagnosis.evidence for fault in faults)]
@@ -90,7 +92,7 @@ class Verdict:
             line=place[1] if place else None,
             error=error,
             limit=reading.limit if reading else self.trials.rig.tolerance.limit(cell),
-            passing_limit=passing_limit(error) if error else None,
+            passing_limit=passing_limit(error) if error and diagnosis.cause in _UNPROVEN else None,
             different_behaviour=bool(reading and reading.measurement.different_behaviour),
             evidence=diagnosis.evidence or relation,
             fix=diagnosis.fix,
@@ -205,8 +207,10 @@ class Verdict:
         yield from sentences({text: unpaired})
 
 
-def _excess(reading: Reading | None) -> float:
-    return reading.excess if reading else 0.0
+def _telling(fault: Fault) -> tuple[bool, bool, float]:
+    """Beside a gradient that is 0 in theory, any error is huge and says little."""
+    is_known, reading = fault.diagnosis.cause != "unknown", fault.reading
+    return (is_known, not reading.is_void, reading.excess) if reading else (is_known, False, 0.0)
 
 
 def _worst(readings: list[Reading]) -> Reading | None:
