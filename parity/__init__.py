@@ -24,6 +24,7 @@ if TYPE_CHECKING:
         DeviceError,
         ModelError,
         ParityError,
+        StorageError,
         UsageError,
         WeightWarning,
     )
@@ -84,6 +85,7 @@ __all__ = [
     "Recipe",
     "Result",
     "Scene",
+    "StorageError",
     "TensorParallel",
     "Text",
     "Training",

@@ -44,6 +44,10 @@ class CheckpointError(ParityError):
     """Weights cannot be fetched or do not fit the port."""
 
 
+class StorageError(ParityError):
+    """A recording cannot be written or used, or activations cannot be spilled."""
+
+
 class ModelError(ParityError):
     """The reference or the port raised. The original exception is the ``__cause__``."""
 

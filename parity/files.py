@@ -6,16 +6,12 @@ import uuid
 from pathlib import Path
 from typing import Any
 
-from parity.errors import ParityError, UsageError
+from parity.errors import UsageError
 
 if sys.version_info >= (3, 11):
     import tomllib
 else:
     import tomli as tomllib
-
-
-class StorageError(ParityError):
-    """A recording cannot be written or used, or activations cannot be spilled."""
 
 
 def read_toml(path: str | os.PathLike[str], what: str, megabytes: int = 1) -> dict[str, Any]:

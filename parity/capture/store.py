@@ -9,7 +9,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from parity.files import StorageError
+from parity.errors import StorageError
 from parity.records import Array, Shape
 
 MEMORY = 4 * 10**9

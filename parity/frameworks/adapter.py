@@ -12,8 +12,7 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, ClassVar, Protocol
 
-from parity.errors import ModelError, origin, summarise
-from parity.files import StorageError
+from parity.errors import ModelError, StorageError, origin, summarise
 from parity.records import Array, Entry, Node, Weight
 
 Arguments = dict[Any, Any]

@@ -16,8 +16,7 @@ from parity import trees
 from parity.configs.reading import config_of, is_config
 from parity.conversion.reading import TORCH_SUFFIXES, open_checkpoint
 from parity.conversion.tensors import FLOATS, Tensor
-from parity.errors import CheckpointError
-from parity.files import StorageError
+from parity.errors import CheckpointError, StorageError
 from parity.harness.loading import load_function
 from parity.migration.mapping import WeightMapping
 from parity.migration.sources import KEEP

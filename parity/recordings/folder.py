@@ -20,7 +20,7 @@ import numpy as np
 
 from parity.conversion import safetensors_format
 from parity.conversion.tensors import Tensor
-from parity.files import StorageError
+from parity.errors import StorageError
 from parity.records import Array
 
 FORMAT = "parity-recording"

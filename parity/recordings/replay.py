@@ -16,7 +16,7 @@ from parity.capture.contents import Content
 from parity.capture.inputs import Feed, Given
 from parity.diagnosis.joining import assembled, contents_of
 from parity.environment import versions
-from parity.files import StorageError
+from parity.errors import StorageError
 from parity.judging.measure import measure
 from parity.pairing.fingerprints import Fingerprint, Links
 from parity.precision.formats import UNITS
