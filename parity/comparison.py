@@ -112,6 +112,7 @@ def compare(
         again = theirs.record
         bench.load(again())
         undo.callback(bench.unload)
+        theirs.require_repeatable(bench.recording)
         pins = resolve(mapping or {}, ours.root, theirs.root, bench.anchors.calls_of)
         environment = partial(theirs.environment, ours, working.dtype)
         floor = NoiseFloor(theirs.errors_in, working.dtype) if working.is_half else None

@@ -6,12 +6,15 @@ from collections.abc import Collection, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
+from parity import trees
 from parity.capture.assembly import CloseUp
 from parity.capture.inputs import Feed
 from parity.capture.recorder import record
 from parity.capture.store import MEMORY
 from parity.environment import environment_of
-from parity.errors import ModelError
+from parity.errors import ModelError, UsageError
 from parity.frameworks.torch_side import TorchAdapter, one_thread, seeded
 from parity.judging.conditioning import spreads_of
 from parity.judging.measure import measure
@@ -21,7 +24,7 @@ from parity.precision.gauging import errors_in_half
 from parity.precision.narrowing import narrow_in
 from parity.precision.working import Working, working_in
 from parity.records import Array, Node, Recording, Value, Weight
-from parity.result import Environment
+from parity.result import ACCUMULATED_LIMIT, Environment
 from parity.runs.oracle import Oracle
 from parity.steps import Step
 
@@ -34,6 +37,7 @@ class Live(Oracle):
         super().__init__(adapter.root, feed, feed.named_arrays(adapter))
         self.adapter, self._memory, self._rates = adapter, memory, Rates(adapter)
         self._notes: list[str] = []
+        self._chance = adapter.chance()
 
     def working_in(self, dtype: object, port: MindSporeAdapter) -> AbstractContextManager[Working]:
         return working_in(dtype, self.adapter, port, self.feed)
@@ -99,6 +103,20 @@ class Live(Oracle):
 
     def require_weights(self, links: Links, excused: Collection[str]) -> None:
         """Both models are at hand, so each weight that differs has a culprit."""
+
+    def require_repeatable(self, recording: Recording) -> None:
+        adapter = self.adapter
+        if adapter.chance() == self._chance:
+            return
+        again = dict(trees.leaves(adapter.run(self.feed.for_model(adapter)), adapter.tensor_type))
+        for slot, value in trees.leaves(recording.result, Value):
+            found = np.asarray(adapter.to_numpy(again[slot]) if slot in again else (), order="C")
+            is_alike = found.shape == value.shape
+            if value.size and not (is_alike and measure(found, value).error <= ACCUMULATED_LIMIT):
+                raise UsageError(
+                    "The reference draws random numbers in evaluation mode, and no two of its runs "
+                    "agree. Give both models the noise as an input, or switch it off."
+                )
 
     @contextmanager
     def answering(self) -> Iterator[None]:

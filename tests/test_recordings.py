@@ -27,6 +27,7 @@ from parity_models import bert
 from tests.catalogue import FAULTS
 from tests.catalogue.subjects import BERT, compare
 from tests.zoo import copy, culprits, plain, seeded
+from tests.zoo.quick import module
 
 DATA = Path(__file__).parent / "data"
 X = np.random.default_rng(0).normal(size=(2, 5, 8)).astype(np.float32)
@@ -186,6 +187,16 @@ def test_nested_and_plain_inputs_and_complex_results_cross(tmp_path):
     with pytest.raises(parity.UsageError, match="'3' is a range, which a recording cannot hold"):
         parity.record(Reference(), (*inputs[:3], range(2)), path)
     assert parity.compare(path, Ported()).passed
+
+
+@pytest.mark.parametrize("noise", [torch.rand_like, lambda x: torch.tensor(np.random.rand())])
+def test_a_random_reference_is_refused_and_no_port_is_blamed(tmp_path, noise):
+    reference = module(lambda s, x: x + noise(x))
+    with pytest.raises(parity.UsageError, match="draws random numbers"):
+        parity.compare(reference, nn.Identity(), (X,))
+    with pytest.raises(parity.UsageError, match="draws random numbers"):
+        parity.record(reference, (X,), tmp_path / "run")
+    assert parity.compare(module(lambda s, x: x + 0 * noise(x)), nn.Identity(), (X,)).passed
 
 
 def test_other_inputs_and_other_weights_are_refused(recorded):

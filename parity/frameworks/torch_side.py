@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 import math
+import random
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import cache, partial
@@ -122,6 +123,14 @@ class TorchAdapter(Adapter):
                 return work()
 
         return super().perform(within, observer, what)
+
+    def chance(self) -> object:
+        """Changes when a random number is drawn from a generator that all code shares."""
+        states = [torch.get_rng_state()]
+        if self._device.type in ("cuda", "npu"):
+            states.append(getattr(torch, self._device.type).get_rng_state(self._device))
+        _, key, *rest = np.random.get_state()
+        return [s.numpy().tobytes() for s in states], bytes(key), rest, random.getstate()  # type: ignore[arg-type]
 
     def state(self) -> dict[str, Array]:
         """The state dict, as arrays that may share the model's memory."""

@@ -120,10 +120,11 @@ class _Maker:
         player = Player(
             journal.events, result, list(modules), self._weights, contents.all, live.padding
         )
+        recording, measured = player.play(None), {}
+        live.require_repeatable(recording)
         self._progress("writing down its steps")
         everything = player.play(CloseUp(_EVERY, _EVERY, math.inf))
         graph = Transcriber(live, everything, modules, self._number_of, self.keep).graph()
-        recording, measured = player.play(None), {}
         for dtype in sorted(UNITS if self._is_small and _is_short(recording) else halves):
             self._progress(f"measuring its error in {dtype}")
             measured[dtype] = half_of(live, dtype, recording, probed_calls(recording), modules)

@@ -107,6 +107,9 @@ class Recorded(Oracle):
                 "checkpoint that the reference had, in the same dtype, or record again."
             )
 
+    def require_repeatable(self, recording: Recording) -> None:
+        """That was checked in recording."""
+
     def working_in(self, dtype: object, port: MindSporeAdapter) -> AbstractContextManager[Working]:
         def prepare(working: Working, lost_to: str | None) -> AbstractContextManager[None]:
             if working.is_half and working.dtype not in self.index.halves:

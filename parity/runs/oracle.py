@@ -93,6 +93,10 @@ class Oracle(ABC):
     def require_weights(self, links: Links, excused: Collection[str]) -> None:
         """Raise if the port's weights show that it cannot be compared with this."""
 
+    @abstractmethod
+    def require_repeatable(self, recording: Recording) -> None:
+        """Raise if it gives other results than these by chance, which no port could match."""
+
     def answering(self) -> AbstractContextManager[Any]:
         """The context for many small questions."""
         return nullcontext()

@@ -14,9 +14,6 @@ from tempfile import TemporaryDirectory
 from types import ModuleType
 from typing import Any
 
-import numpy as np
-
-from parity.capture.inputs import Feed
 from parity.errors import ParityError, UsageError, summarise
 from parity.harness.cases import Case, Settings
 from parity.harness.registry import import_source
@@ -44,25 +41,12 @@ def compare_one(library: ModuleType, architecture: Architecture, job: Job) -> Re
     try:
         case = Case(declare(library, architecture, job.attention))
         with case.built(job.settings) as built:
-            result = built.compare()
-            if not result.passed and _is_random(*built.arguments[::2]):
-                reason = "The reference draws random numbers, so no two of its runs agree."
-                return NotRun(architecture.name, reason)
-            return result
+            return built.compare()
     except ParityError as error:
         return NotRun(architecture.name, str(error))
     except Exception as error:
         trace = "".join(traceback.format_tb(error.__traceback__)[-3:])
         return NotRun(architecture.name, f"Comparing it raised {summarise(error)}\n{trace}")
-
-
-def _is_random(reference: Any, inputs: Any) -> bool:
-    from parity.frameworks.torch_side import TorchAdapter
-    from parity.fuzzing.screening import outputs_of
-
-    theirs = TorchAdapter(reference)
-    first, second = (outputs_of(theirs, Feed.of(inputs, (theirs,))).arrays for _ in range(2))
-    return not all(np.array_equal(first[slot], second[slot], equal_nan=True) for slot in first)
 
 
 def _serve(job: Job, scratch: Path, pipe: Connection) -> None:
