@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import re
 import subprocess
 import sys
@@ -373,7 +374,10 @@ def sweep_under_pytest(*options):
     command = [sys.executable, "-m", "pytest", "--pyargs", "parity.suites.test_attention"]
     command += ["--parity-attention=sweep", f"--parity-attention-select={' '.join(SELECTED)}"]
     command += [f"--parity-attention-kernel={name}.py" for name in ("mine", "unscaled")]
-    done = subprocess.run([*command, *options], capture_output=True, text=True, timeout=300)
+    own = {name: text for name, text in os.environ.items() if not name.startswith("PYTEST_XDIST")}
+    done = subprocess.run(
+        [*command, *options], capture_output=True, text=True, timeout=300, env=own
+    )
     assert "1 failed, 2 passed, 1 skipped" in done.stdout, done.stdout + done.stderr
     return done.stdout
 

@@ -172,7 +172,7 @@ def test_the_suites_fail_real_differences_and_skip_those_by_design(project):
         "weightless": "passed skipped",
         "built": "passed passed",
     }
-    assert not Path("reports").exists()
+    assert Path("reports/index.html").exists()
 
 
 def lossy(convert):
