@@ -19,7 +19,7 @@ SHOWN = ["torch-sdpa", "torch-eager", EAGER, "mindspore-compiled", "mindspore-mu
 
 def main(lengths):
     parity.use_device("cpu")
-    bench, timer = Bench(Device("cpu"), Device("cpu")), repeating(seconds=0.3, rounds=3)
+    bench, timer = Bench(Device("cpu"), Device("cpu")), repeating(seconds=1.5, rounds=5)
     kernels = {kernel.name: kernel for kernel in find_kernels()}
     rows = {}
 
