@@ -386,6 +386,7 @@ import pytest, parity
 from mindspore import nn
 from parity.cli import main
 print(parity.compare("gelu", nn.GELU()))
+assert main(["check", "gpt2-lm"]) == 2
 assert main(["check", "gpt2-lm", "--recordings=recordings"]) == 0
 options = ["--parity-recordings=recordings", "--parity-port=translation", "-p", "no:cacheprovider"]
 sys.exit(pytest.main(["--pyargs", "parity.suites", *options]))

@@ -7,6 +7,7 @@ import inspect
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -96,6 +97,11 @@ class Settings:
         """Set up this process. It must come before any port is imported."""
         from parity.frameworks import mindspore_side
 
+        if not self.recordings and not find_spec("torch"):
+            raise UsageError(
+                "torch is not installed, so no reference can run. Install it, or run `parity "
+                "record` where it is, and give --recordings here."
+            )
         mindspore_side.use_device(self.device)
 
 
