@@ -76,9 +76,11 @@ def verdicts(folder, arguments):
     dtype, counts = arguments.dtype, np.zeros(4, int)
     faults = [f for f in FAULTS if not f.subject.pretrained and f.dtype in ("float32", dtype)]
     for fault in faults[:: arguments.every]:
-        with fault.seeded() as (reference, port, inputs):
+        with fault.seeded() as models:
+            both = [compare(fault.subject, models, dtype)]
+        with fault.seeded() as (reference, port, inputs):  # afresh, since a port may keep state
             parity.record(reference, inputs, folder, dtypes=dtype)
-            both = [compare(fault.subject, (r, port, inputs), dtype) for r in (reference, folder)]
+            both.append(compare(fault.subject, (folder, port, None), dtype))
         live, replay = (
             (r.passed, [c.path for c in r.culprits], [c.cause for c in r.culprits]) for r in both
         )
