@@ -15,7 +15,7 @@ _LONG = 96
 
 class FewRows:
     def __init__(self, steps: list[Step], products: Step, mixing: Step) -> None:
-        self._steps, self._products, self._mixing = steps, products, mixing
+        self._steps, self._mixing = steps, mixing
         self._length = products.shape[-2]
         self._rows = np.unique(np.linspace(0, self._length - 1, _QUERIES).astype(np.intp))
         self._between = {products}

@@ -72,7 +72,6 @@ class Trials:
         self.subject, self.settings, self.mappings = subject, settings, Mappings()
         self.doubt = OWN_LIMIT
         """Up to this error at the final outputs, a case passes without `compare`."""
-        self.comparisons = 0
 
     def judge(self, values: Values, invariants: Collection[str] = ()) -> Outcome:
         """A slight failure counts only if other numbers show it too, as they do not rounding."""
@@ -175,7 +174,6 @@ class _Trial:
         outcome = Outcome("differs" if error > self.trials.doubt else "agrees")
         outcome.error = error
         if whole:
-            self.trials.comparisons += 1
             outcome.result = self._compare()
             outcome.status = "differs" if _is_fault(outcome.result) else "agrees"
         if invariants and math.isfinite(error):
