@@ -27,6 +27,7 @@ from parity.records import Array, Node, Recording, Value, Weight
 from parity.result import ACCUMULATED_LIMIT, Environment
 from parity.runs.oracle import Oracle
 from parity.steps import Step
+from parity.wording import some
 
 if TYPE_CHECKING:
     from parity.frameworks.mindspore_side import MindSporeAdapter
@@ -34,6 +35,11 @@ if TYPE_CHECKING:
 
 class Live(Oracle):
     def __init__(self, adapter: TorchAdapter, feed: Feed, memory: int = MEMORY) -> None:
+        if unloaded := adapter.unloaded():
+            raise UsageError(
+                f"The reference has no values for {some(unloaded)}: they are on the meta device. "
+                "Load the whole model, on the CPU if a card has no room, and offload nothing."
+            )
         super().__init__(adapter.root, feed, feed.named_arrays(adapter))
         self.adapter, self._memory, self._rates = adapter, memory, Rates(adapter)
         self._notes: list[str] = []
@@ -73,7 +79,8 @@ class Live(Oracle):
 
     def respond(self, node: Node, array: Array) -> Array:
         adapter = self.adapter
-        return adapter.to_numpy(adapter.parts[node](adapter.from_numpy(array, adapter.dtype)))
+        with adapter.beside(node):
+            return adapter.to_numpy(adapter.parts[node](adapter.from_numpy(array, adapter.dtype)))
 
     def half_error(self, node: Node, array: Array, spread: float, dtype: str) -> float:
         from parity.frameworks.torch_steps import in_half
@@ -84,7 +91,8 @@ class Live(Oracle):
     def steps_of(self, node: Node, array: Array) -> Step:
         from parity.diagnosis.tracing import steps_of
 
-        return steps_of(self.adapter, node, array)
+        with self.adapter.beside(node):
+            return steps_of(self.adapter, node, array)
 
     def steps_to(
         self, wanted: Collection[Value], known: Collection[int], recording: Recording

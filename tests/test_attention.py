@@ -370,6 +370,19 @@ def test_the_command_sweeps_and_a_later_check_keeps_its_times(project, capsys):
     assert results_in(project / "reports/attention-checks.json")["mine"]["median"] is None
 
 
+def test_torch_s_kernels_run_alone_where_mindspore_is_absent(project):
+    code = f"""
+import sys
+sys.modules["mindspore"] = None
+from parity.cli import main
+assert main(["attention", "--device=gpu"]) == 2
+sys.exit(main(["attention", *{SMALL}]))
+"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert done.returncode == 0 and "give --reference-device=gpu" in done.stderr, done.stderr
+    assert "no MindSpore, torch" in done.stdout and re.search("torch-eager +1 of 1", done.stdout)
+
+
 def sweep_under_pytest(*options):
     command = [sys.executable, "-m", "pytest", "--pyargs", "parity.suites.test_attention"]
     command += ["--parity-attention=sweep", f"--parity-attention-select={' '.join(SELECTED)}"]

@@ -11,6 +11,7 @@ from mindspore import ops
 import parity
 from parity.frameworks import mindspore_side, torch_side
 from parity.frameworks.devices import Device
+from parity.frameworks.torch_float32 import exact_float32
 from tests.zoo.quick import X, cell, module
 
 
@@ -98,6 +99,28 @@ def test_the_reference_runs_without_tf32():
     parity.compare(module(forward), cell(lambda s, x: x * 2), (X,))
     assert seen == [("ieee", "ieee")]
     assert torch.backends.cudnn.conv.fp32_precision == before
+
+
+@pytest.mark.parametrize("setting", ["tf32", "bf16", "ieee"])
+def test_the_user_s_precision_is_set_aside_and_what_followed_it_still_does(setting):
+    backends = torch.backends
+    levels = backends.cuda.matmul, backends.mkldnn.matmul, backends.mkldnn.conv, backends.mkldnn.rnn
+    with exact_float32("cpu"):  # so that nothing outlasts the test
+        for level in (backends.cudnn, *levels):
+            level.fp32_precision = "none"
+        torch._C._set_fp32_precision_setter("mkldnn", "all", "none")
+        backends.fp32_precision = setting
+        before = [level.fp32_precision for level in levels]
+        with exact_float32("cpu"):
+            assert {level.fp32_precision for level in levels} == {"ieee"}
+        assert [level.fp32_precision for level in levels] == before and setting in before
+        backends.fp32_precision = "none"
+        assert {level.fp32_precision for level in levels} == {"none"}
+
+
+def test_a_reference_without_values_is_refused(tmp_path):
+    with pytest.raises(parity.UsageError, match=r"no values for weight.*meta device"):
+        parity.record(torch.nn.Linear(16, 4, device="meta"), (X,), tmp_path / "run")
 
 
 def test_one_case_s_mindspore_state_does_not_reach_the_next():

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from importlib.util import find_spec
 from typing import Any
 
 from parity.attention.cases import PHASES, AttentionCase
@@ -18,6 +19,11 @@ BASELINE = "torch-sdpa"
 
 Attend = Callable[[Any, Any, Any], Any]
 """Takes queries, keys and values, and returns a tensor like the queries."""
+
+
+def has_mindspore() -> bool:
+    """Without it, torch's kernels run alone."""
+    return find_spec("mindspore") is not None
 
 
 @dataclass(frozen=True, eq=False)

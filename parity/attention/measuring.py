@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import platform
 import time
 from collections.abc import Callable
@@ -14,13 +13,14 @@ import numpy as np
 from parity.attention import memory
 from parity.attention.cases import AttentionCase
 from parity.attention.judging import Judgement, judge
-from parity.attention.kernels import AttentionKernel
+from parity.attention.kernels import AttentionKernel, has_mindspore
 from parity.attention.records import ABSENT, RIGHT, TOO_LARGE, UNSUPPORTED, WRONG, Platform, Row
 from parity.attention.samples import draw, laid_out
 from parity.attention.timing import Timer, settle
 from parity.errors import origin, summarise
 from parity.frameworks import attention_running as running
-from parity.frameworks import attention_torch, mindspore_side, torch_side
+from parity.frameworks import attention_torch, hardware
+from parity.frameworks.attention_running_torch import TorchSide
 from parity.frameworks.devices import Device
 from parity.records import Array
 from parity.wording import size
@@ -29,24 +29,28 @@ _SHARE_OF_FREE_MEMORY = 0.8
 
 
 class Bench:
-    """MindSpore must already be set to ``device``. torch's kernels run on ``reference_device``."""
+    """torch's kernels run on ``reference_device``. MindSpore, if it is installed, must already be
+    set to ``device``."""
 
     def __init__(self, device: Device, reference_device: Device) -> None:
-        self._sides = {
-            "mindspore": running.MindSporeSide(device),
-            "torch": running.TorchSide(reference_device),
-        }
+        theirs = TorchSide(reference_device)
+        self._sides: dict[str, running.Side] = {"torch": theirs}
+        if has_mindspore():
+            from parity.frameworks.attention_running_mindspore import MindSporeSide
+
+            self._sides["mindspore"] = MindSporeSide(device)
+        ours = self._sides.get("mindspore")
         self.devices = {name: side.kind for name, side in self._sides.items()}
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
         self.platform = Platform(
-            str(device),
+            str(device if ours else reference_device),
             str(reference_device),
-            mindspore_side.VERSION,
-            torch_side.VERSION,
+            ours.version if ours else "",
+            theirs.version,
             platform.machine(),
-            cores or 1,
-            running.torch_threads(),
+            hardware.cores(),
+            theirs.threads,
         )
+        self._reference = partial(attention_torch.reference, device=theirs.exact_on)
         self._latest: dict[AttentionCase, tuple[list[Array], list[Array]]] = {}
 
     def measure(
@@ -66,7 +70,7 @@ class Bench:
             with side.isolated(timed=timer is not None):
                 inputs = [laid_out(array, kernel.layout) for array in arrays]
                 call = side.prepare(kernel, case, inputs)
-                own = cache(partial(attention_torch.reference, case, arrays, case.dtype))
+                own = cache(partial(self._reference, case, arrays, case.dtype))
                 judging = partial(judge, exact=exact, case=case, layout=kernel.layout, torch_s=own)
                 return _run(row, side, call, judging, timer)
         except Exception as error:
@@ -82,7 +86,7 @@ class Bench:
         if case not in self._latest:
             self._latest.clear()
             arrays = draw(case)
-            self._latest[case] = arrays, attention_torch.reference(case, arrays)
+            self._latest[case] = arrays, self._reference(case, arrays)
         return self._latest[case]
 
 

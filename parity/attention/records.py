@@ -19,10 +19,11 @@ RIGHT, WRONG, ABSENT, UNSUPPORTED, TOO_LARGE = (
 @dataclass(frozen=True)
 class Platform:
     device: str
-    """Where MindSpore's kernels ran."""
+    """Where MindSpore's kernels ran. Without MindSpore, it is the next."""
     reference_device: str
     """Where torch's did."""
     mindspore: str
+    """Its version, or nothing if it is not installed."""
     torch: str
     machine: str
     cores: int

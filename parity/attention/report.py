@@ -45,12 +45,9 @@ class Report:
         return lines[:-1]
 
     def heading(self, on: Platform, dtype: str) -> list[str]:
-        lines = [
-            f"{dtype}: MindSpore {on.mindspore} on {on.device}, torch {on.torch} on "
-            f"{on.reference_device}; error limit {LIMITS[dtype]:.1e}"
-            + ", or 3 times torch's error"
-            * (dtype != "float32")
-        ]
+        ours = f"MindSpore {on.mindspore} on {on.device}" if on.mindspore else "no MindSpore"
+        limit = f"{LIMITS[dtype]:.1e}" + ", or 3 times torch's error" * (dtype != "float32")
+        lines = [f"{dtype}: {ours}, torch {on.torch} on {on.reference_device}; error limit {limit}"]
         if self.timed and on.device.split(":")[0] != on.reference_device.split(":")[0]:
             lines.append(
                 f"The ratios compare two devices. For one, set the reference device to {on.device}."

@@ -45,6 +45,7 @@ def _described(option: str) -> dict[str, Any]:
 
 def run(arguments: argparse.Namespace) -> int:
     progress = stopwatch() if arguments.sweep or sys.stderr.isatty() else lambda name, step: None
+    from parity.attention.kernels import has_mindspore
     from parity.attention.records import RIGHT, WRONG
     from parity.attention.report import Report
     from parity.attention.sections import attention_section
@@ -59,9 +60,15 @@ def run(arguments: argparse.Namespace) -> int:
     selection = Selection.parse(arguments.select, arguments.sweep, arguments.dtype)
     device, reference_device = map(Device.parse, (arguments.device, arguments.reference_device))
     progress("parity", "importing the frameworks")
-    from parity.frameworks import mindspore_side
+    if has_mindspore():
+        from parity.frameworks import mindspore_side
 
-    mindspore_side.use_device(device)
+        mindspore_side.use_device(device)
+    elif device.kind != "cpu":
+        raise UsageError(
+            "--device is for MindSpore's kernels, and MindSpore is not installed. For torch's "
+            f"alone, give --reference-device={device} instead."
+        )
     from parity.attention.measuring import Bench
     from parity.attention.registry import find_kernels
 
@@ -78,7 +85,7 @@ def run(arguments: argparse.Namespace) -> int:
             report = Report(rows)
             print("\n".join(report.lines()), flush=True)
             print(f"Kernels: {report.save(Path(arguments.reports or 'reports'))}")
-            on = asked_for(str(device), arguments.dtype)
+            on = asked_for(bench.platform.device, arguments.dtype)
             found = Run.showing(attention_section(report), on, _command(arguments))
             if len(rows) < len(trials) or not any(row.status in (RIGHT, WRONG) for row in rows):
                 found.not_run.append(NotRun("attention", "It was cut short, or no kernel ran."))

@@ -4,18 +4,13 @@ from __future__ import annotations
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
-
-import mindspore as ms
-import numpy as np
-import torch
 
 from parity.attention.cases import AttentionCase
 from parity.attention.kernels import Attend, AttentionKernel
 from parity.errors import lacking_kernel
-from parity.frameworks import compiling, mindspore_side, operator_running, torch_side
 from parity.frameworks.devices import Device
 from parity.records import Array
 
@@ -28,10 +23,6 @@ _NO_MEMORY = re.compile(
     re.IGNORECASE,
 )
 _NO_BACK_END = re.compile(r"No available kernel|No viable backend")
-
-
-def torch_threads() -> int:
-    return int(torch.get_num_threads())
 
 
 def is_out_of_memory(error: Exception) -> bool:
@@ -48,6 +39,7 @@ def lacking(error: Exception) -> str | None:
 
 
 class Side(ABC):
+    version: str
     tensor_type: type
     allocator: Any
     """The module with the device's memory statistics."""
@@ -107,86 +99,3 @@ class Side(ABC):
         before = self.allocator.memory_allocated()
         results = call()
         return results, int(self.allocator.max_memory_allocated() - before + self._input_bytes)
-
-
-class MindSporeSide(Side):
-    tensor_type = ms.Tensor
-    allocator = ms.runtime
-
-    @contextmanager
-    def isolated(self, timed: bool) -> Iterator[None]:
-        """No cached backward graph or compiled function passes from one case to the next."""
-        with operator_running.isolated(), compiling.graphs_forgotten(()):
-            yield
-
-    def to_numpy(self, tensor: Any) -> Array:
-        return mindspore_side.to_numpy(tensor)
-
-    def _tensor(self, array: Array, dtype: str) -> Any:
-        tensor = ms.Tensor(np.ascontiguousarray(array)).astype(mindspore_side.dtype_named(dtype))
-        return tensor * 1  # the result of an operator lies on the device
-
-    def _pass(self, attend: Attend, tensors: Tensors) -> Callable[[], Tensors]:
-        if len(tensors) == 3:
-            return lambda: [attend(*tensors)]
-
-        outputs = []
-
-        def forward(query: Any, key: Any, value: Any) -> Any:
-            outputs.append(attend(query, key, value))
-            return outputs[-1]
-
-        # ms.vjp would run the forward pass twice.
-        backward = ms.ops.GradOperation(get_all=True, sens_param=True)(forward)
-
-        def run() -> Tensors:
-            gradients = backward(*tensors)
-            return [outputs.pop(), *gradients]
-
-        return run
-
-    def _wait(self) -> None:
-        ms.common.api._pynative_executor.sync()  # which raises pending errors; the next only logs
-        if self.kind != "cpu":
-            ms.runtime.synchronize()
-
-
-class TorchSide(Side):
-    tensor_type = torch.Tensor
-
-    def __init__(self, device: Device) -> None:
-        super().__init__(device)
-        self._device = torch_side.find_device(device)
-        self.allocator = getattr(torch, self._device.type)
-
-    @contextmanager
-    def isolated(self, timed: bool) -> Iterator[None]:
-        """Timed, torch has its threads, as MindSpore has its own."""
-        on_card = nullcontext() if self.kind == "cpu" else self.allocator.device(self._device)
-        with nullcontext() if timed else torch_side.one_thread(), on_card:
-            yield
-
-    def _building(self) -> AbstractContextManager[Any]:
-        """Tensors that ``build`` makes land on the device."""
-        return self._device  # type: ignore[no-any-return]
-
-    def to_numpy(self, tensor: Any) -> Array:
-        return torch_side.to_numpy(tensor)
-
-    def _tensor(self, array: Array, dtype: str) -> Any:
-        values = np.ascontiguousarray(array)
-        return torch.tensor(values, dtype=getattr(torch, dtype), device=self._device)
-
-    def _pass(self, attend: Attend, tensors: Tensors) -> Callable[[], Tensors]:
-        backward = len(tensors) > 3
-        inputs = [tensor.requires_grad_(backward) for tensor in tensors[:3]]
-
-        def run() -> Tensors:
-            with torch.set_grad_enabled(backward):
-                output = attend(*inputs)
-            return [output, *(torch.autograd.grad(output, inputs, tensors[3]) if backward else ())]
-
-        return run
-
-    def _wait(self) -> None:
-        self.allocator.synchronize(self._device)

@@ -21,10 +21,12 @@ _ROWS = 256
 _HALVES = ("float16", "bfloat16")
 
 
-def reference(case: AttentionCase, arrays: Sequence[Array], dtype: str = "float64") -> list[Array]:
-    """The output and any gradients, on the CPU, a few rows of one head at a time."""
-    kind = getattr(torch, dtype)
-    query, key, value, *upstream = (torch.tensor(array, dtype=kind) for array in arrays)
+def reference(
+    case: AttentionCase, arrays: Sequence[Array], dtype: str = "float64", device: Any = "cpu"
+) -> list[Array]:
+    """The output and any gradients, a few rows of one head at a time."""
+    placed = partial(torch.tensor, dtype=getattr(torch, dtype), device=device)
+    query, key, value, *upstream = map(placed, arrays)
     output = torch.empty_like(query).double()
     gradients = [torch.zeros_like(tensor).double() for tensor in (query, key, value) if upstream]
     with torch_side.one_thread(), torch.set_grad_enabled(case.backward):
@@ -35,7 +37,7 @@ def reference(case: AttentionCase, arrays: Sequence[Array], dtype: str = "float6
                 seen = allowed[sample % len(allowed), 0]
                 first, last = np.flatnonzero(seen.any(0))[[0, -1]].tolist()
                 span = slice(first, last + 1)
-                bias = torch.tensor(np.where(seen[:, span], 0, -np.inf), dtype=kind)
+                bias = placed(np.where(seen[:, span], 0, -np.inf))
                 for head in range(case.heads):
                     own = sample, head, rows
                     shared = sample, head * case.key_heads // case.heads, span
@@ -48,7 +50,7 @@ def reference(case: AttentionCase, arrays: Sequence[Array], dtype: str = "float6
                         gradients, (own, shared, shared), found, strict=False
                     ):
                         total[at] += part
-    return [tensor.numpy() for tensor in (output, *gradients)]
+    return list(map(torch_side.to_numpy, (output, *gradients)))
 
 
 def _bias(case: AttentionCase) -> Any:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
@@ -12,6 +11,8 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from parity import trees
+from parity.errors import DeviceError, ModelError
+from parity.frameworks.torch_fused import Attention, opened
 from parity.frameworks.torch_side import TorchAdapter
 from parity.precision.formats import UNITS
 from parity.records import Array, Weight
@@ -26,10 +27,10 @@ _PRODUCTS = {
 @contextmanager
 def raised(reference: TorchAdapter, arrays: Mapping[Weight, Array]) -> Iterator[None]:
     """With float32 in place of half precision, and these values in place of the weights' own."""
-    changes = {id(t): (t, t.data.float()) for t in reference.tensors.values() if t.itemsize < 4}
+    casts = {id(t): (t, torch.float32) for t in reference.tensors.values() if t.itemsize < 4}
     dtype = "float64" if reference.dtype == "float64" else "float32"
     arithmetic = _Raised if reference.dtype in UNITS else nullcontext
-    with _holding(reference, changes, arrays, dtype, arithmetic):
+    with _holding(reference, casts, arrays, dtype, arithmetic):
         yield
 
 
@@ -46,12 +47,12 @@ def lowered(
     spared = set(getattr(reference.model, "_keep_in_fp32_modules_strict", None) or ())
     if dtype == "float16":
         spared.update(getattr(reference.model, "_keep_in_fp32_modules", None) or ())
-    changes = {
-        id(tensor): (tensor, tensor.data.to(half))
+    casts = {
+        id(tensor): (tensor, half)
         for entry, tensor in reference.entries.items()
         if entry.floating and spared.isdisjoint(entry.name.split("."))
     }
-    with _holding(reference, changes, tables, dtype), warnings.catch_warnings():
+    with _holding(reference, casts, tables, dtype):
         warnings.simplefilter("ignore")
         yield lambda draw: _InHalf(half, draw)
 
@@ -66,16 +67,18 @@ def rebind(tensor: Any, array: Array) -> None:
 @contextmanager
 def _holding(
     reference: TorchAdapter,
-    changes: dict[int, tuple[Any, Any]],
+    casts: Mapping[int, tuple[Any, torch.dtype]],
     arrays: Mapping[Weight, Array],
     dtype: str,
     arithmetic: Callable[[], Any] = nullcontext,
 ) -> Iterator[None]:
-    for weight, array in arrays.items():
-        tensor = reference.tensors[weight]
-        kind = torch.promote_types(tensor.dtype, torch.float32)
-        changes[id(tensor)] = (tensor, torch.tensor(array, dtype=kind, device=tensor.device))
-    with ExitStack() as undo:
+    with _needing_room(reference), warnings.catch_warnings(), ExitStack() as undo:
+        warnings.filterwarnings("ignore", "RNN module weights")  # that cuDNN has to gather them
+        changes = {key: (tensor, tensor.data.to(kind)) for key, (tensor, kind) in casts.items()}
+        for weight, array in arrays.items():
+            tensor = reference.tensors[weight]
+            kind = torch.promote_types(tensor.dtype, torch.float32)
+            changes[id(tensor)] = (tensor, torch.tensor(array, dtype=kind, device=tensor.device))
         undo.callback(setattr, reference, "dtype", reference.dtype)
         undo.callback(setattr, reference, "arithmetic", reference.arithmetic)
         reference.dtype, reference.arithmetic = dtype, arithmetic
@@ -83,6 +86,21 @@ def _holding(
             undo.callback(_set, tensor, tensor.data)
             _set(tensor, values)
         yield
+
+
+@contextmanager
+def _needing_room(reference: TorchAdapter) -> Iterator[None]:
+    """A pass that ran out of memory must not be taken for one that cannot run in that dtype."""
+    try:
+        yield
+    except (ModelError, torch.OutOfMemoryError) as error:
+        if not any(isinstance(e, torch.OutOfMemoryError) for e in (error, error.__cause__)):
+            raise
+        raise DeviceError(
+            f"{reference.device} ran out of memory. To judge half precision, it holds the "
+            "reference's weights in float32 and in that dtype, beside those that were given. Run "
+            "the reference on the CPU, or with fewer layers or a smaller input."
+        ) from error
 
 
 def _set(tensor: Any, values: Any) -> None:
@@ -125,12 +143,10 @@ class _InHalf(TorchFunctionMode):
         kwargs = kwargs or {}
         spelt = getattr(func, "__name__", "")
         name = spelt.strip("_")
-        redispatch = getattr(torch.overrides, "redispatch_function", None)
-        if name == "multi_head_attention_forward" and redispatch:
-            with self:
-                return redispatch(func, types, args, kwargs)
+        if name == "multi_head_attention_forward":
+            return opened(self, func, args, kwargs)
         if name == "scaled_dot_product_attention" and self._has_half((args, kwargs)):
-            return self._attention(*args, **kwargs)
+            return self._attention(Attention(*args, **kwargs))
         in_place = name == "setitem" or spelt == f"{name}_" or "out" in kwargs
         if name in _PRODUCTS and not in_place and self._has_half((args, kwargs)):
             return self._widely(func, args, kwargs)
@@ -153,40 +169,21 @@ class _InHalf(TorchFunctionMode):
 
     def _rounded(self, tensor: Any) -> Any:
         if self._dither:
-            shifts = torch.rand(tensor.shape, generator=self._dither).to(tensor.device) - 0.5
-            tensor = tensor * (1 + shifts * (torch.finfo(self._dtype).eps / 2))
+            shifts = torch.rand(tensor.shape, generator=self._dither, device="cpu").to(
+                tensor.device
+            )
+            tensor = tensor * (1 + (shifts - 0.5) * (torch.finfo(self._dtype).eps / 2))
         return _narrowed(tensor, self._dtype)
 
-    def _attention(
-        self,
-        query: Any,
-        key: Any,
-        value: Any,
-        attn_mask: Any = None,
-        dropout_p: float = 0.0,
-        is_causal: bool = False,
-        scale: float | None = None,
-        enable_gqa: bool = False,
-    ) -> Any:
+    def _attention(self, given: Attention) -> Any:
         """Step by step, as a port does it. The fused kernel never rounds its scores."""
 
-        def step(result: Any) -> Any:
-            return self._rounded(result).float()
+        def step(name: str, result: Any) -> Any:
+            is_sum = name in ("products", "probabilities")
+            return (self._rounded(result) if is_sum else _narrowed(result, self._dtype)).float()
 
-        query, key, value = query.float(), key.float(), value.float()
-        if enable_gqa:
-            key, value = (
-                t.repeat_interleave(query.shape[-3] // t.shape[-3], -3) for t in (key, value)
-            )
-        scale = query.shape[-1] ** -0.5 if scale is None else scale
-        scores = _narrowed(step(query @ key.transpose(-1, -2)) * scale, self._dtype).float()
-        if is_causal:
-            attn_mask = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).tril()
-        if attn_mask is not None and attn_mask.dtype == torch.bool:
-            scores = scores.masked_fill(~attn_mask, -math.inf)
-        elif attn_mask is not None:
-            scores = _narrowed(scores + attn_mask.float(), self._dtype).float()
-        return self._rounded(step(scores.softmax(-1).nan_to_num()) @ value)
+        wide = Attention(*_each_float(list(given), torch.Tensor.float))
+        return self._rounded(wide.probabilities(step) @ wide.for_each_head(wide.value))
 
 
 def _each_float(tree: Any, change: Callable[[Any], Any]) -> Any:

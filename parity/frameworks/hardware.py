@@ -2,14 +2,14 @@
 
 import os
 
-import cpuinfo  # type: ignore[import-untyped]
-import mindspore as ms
-
 from parity.frameworks.devices import Device
 
 
 def name_of(device: Device) -> str:
     """MindSpore must already be set to the device."""
+    import cpuinfo  # type: ignore[import-untyped]
+    import mindspore as ms
+
     if device.kind != "cpu":
         return str(ms.hal.get_device_name(device.index or 0))
     cpu = cpuinfo.get_cpu_info()

@@ -6,7 +6,7 @@ import importlib.util
 import math
 import random
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import cache, partial
 from itertools import chain, product
 from typing import Any
@@ -17,13 +17,16 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from parity.chunks import CHUNK
-from parity.errors import DeviceError
+from parity.errors import DeviceError, ModelError
 from parity.frameworks.adapter import Adapter, Observer
 from parity.frameworks.attributes import snapshot
 from parity.frameworks.devices import Device
-from parity.records import Array, Entry, Weight
+from parity.frameworks.torch_float32 import exact_float32
+from parity.frameworks.torch_fused import Attention, opened
+from parity.records import Array, Entry, Node, Weight
 
 VERSION = str(torch.__version__)
+_CARDS = ("cuda", "npu")
 
 OperatorListener = Callable[[str, list[Any], Any], None]
 """Takes an operator's name, its arguments and its result."""
@@ -75,8 +78,15 @@ def one_thread() -> Iterator[None]:
 
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
-    with torch.random.fork_rng(devices=[]):
+    """The generators of the CPU and of any cards in use. Afterwards they go on as before."""
+    with ExitStack() as undo:
+        undo.enter_context(torch.random.fork_rng(devices=[]))
         torch.default_generator.manual_seed(seed)
+        for kind in _CARDS:
+            if (cards := vars(torch).get(kind)) and cards.is_initialized():
+                each = range(cards.device_count())
+                undo.enter_context(torch.random.fork_rng(each, device_type=kind))
+                cards.manual_seed_all(seed)
         yield
 
 
@@ -90,7 +100,8 @@ class TorchAdapter(Adapter):
         super().__init__(model)
         held = (tensor for weight, tensor in self.tensors.items() if weight.required)
         buffers = torch.nn.Module.buffers(model)
-        self._device = next((t.device for t in chain(held, buffers)), torch.device("cpu"))
+        places = (tensor.device for tensor in chain(held, buffers, self.tensors.values()))
+        self._device = next(places, torch.device("cpu"))
         self._weights = {id(tensor): weight for weight, tensor in self.tensors.items()}
         self.rounded_tables: dict[Weight, str] = {}
         """The buffers that were raised to float32, with the dtype that had rounded them."""
@@ -100,6 +111,21 @@ class TorchAdapter(Adapter):
     @property
     def device(self) -> str:
         return str(self._device)
+
+    @contextmanager
+    def beside(self, node: Node) -> Iterator[None]:
+        """Make tensors where this part's weights are. A model may lie on several devices."""
+        before = self._device
+        places = (self.tensors[weight].device for part in node.walk() for weight in part.weights)
+        self._device = next(places, before)
+        try:
+            yield
+        finally:
+            self._device = before
+
+    def unloaded(self) -> list[str]:
+        """The weights that have no values, as those that are offloaded or were never loaded."""
+        return [weight.name for weight, tensor in self.tensors.items() if tensor.is_meta]
 
     def to_numpy(self, tensor: Any) -> Array:
         return to_numpy(tensor)
@@ -124,10 +150,20 @@ class TorchAdapter(Adapter):
 
         return super().perform(within, observer, what)
 
+    @contextmanager
+    def held(self, most: float = math.inf) -> Iterator[None]:
+        try:
+            with super().held(most):
+                yield
+        except RuntimeError as error:  # once a kernel has failed, a card refuses the tidying too
+            if isinstance(first := error.__context__, ModelError):
+                raise first from first.__cause__
+            raise
+
     def chance(self) -> object:
         """Changes when a random number is drawn from a generator that all code shares."""
         states = [torch.get_rng_state()]
-        if self._device.type in ("cuda", "npu"):
+        if self._device.type in _CARDS:
             states.append(getattr(torch, self._device.type).get_rng_state(self._device))
         _, key, *rest = np.random.get_state()
         return [s.numpy().tobytes() for s in states], bytes(key), rest, random.getstate()  # type: ignore[arg-type]
@@ -206,7 +242,8 @@ class TorchAdapter(Adapter):
         return torch._C.DisableTorchFunction()
 
     def wait(self) -> None:
-        """Nothing to do: reading each result, as the recorder does, already waits."""
+        if self._device.type in _CARDS:
+            getattr(torch, self._device.type).synchronize(self._device)
 
     @staticmethod
     @cache
@@ -242,38 +279,16 @@ class TorchAdapter(Adapter):
             # The fused encoder layer calls none of its submodules.
             undo.callback(backends.mha.set_fastpath_enabled, backends.mha.get_fastpath_enabled())
             backends.mha.set_fastpath_enabled(False)
-            undo.enter_context(_exact_float32(self._device.type))
+            if self._device.type != "cpu":  # inputs go to the card, but packing wants these here
+                name = "_pack_padded_sequence"
+                packing = partial(_with_lengths_on_host, getattr(torch._VF, name))
+                undo.enter_context(patch.object(torch._VF, name, packing))
+            undo.enter_context(exact_float32(self._device.type))
             yield
 
 
-@contextmanager
-def _exact_float32(backend: str) -> Iterator[None]:
-    """Without TF32 or HF32, and with repeatable convolutions."""
-    backends: Any = torch.backends
-    switches = [
-        (backends.mkldnn.matmul, "fp32_precision", "ieee"),
-        (backends.cuda.matmul, "fp32_precision", "ieee"),
-        (backends.cudnn.conv, "fp32_precision", "ieee"),
-        (backends.cudnn.rnn, "fp32_precision", "ieee"),
-        (backends.cudnn, "deterministic", True),
-        (backends.cudnn, "benchmark", False),
-    ]
-    if backend == "npu":
-        npu = getattr(torch, backend)
-        switches += [(npu.matmul, "allow_hf32", False), (npu.conv, "allow_hf32", False)]
-    with ExitStack() as undo:
-        for owner, name, _ in switches:
-            undo.callback(setattr, owner, name, getattr(owner, name))
-        # Reading an older switch, as cudnn.flags does, raises while it contradicts the newer ones.
-        with suppress(RuntimeError):
-            undo.callback(setattr, backends.cudnn, "allow_tf32", backends.cudnn.allow_tf32)
-            backends.cudnn.allow_tf32 = False
-        with suppress(RuntimeError):
-            undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
-            torch.set_float32_matmul_precision("highest")
-        for owner, name, exact in switches:
-            setattr(owner, name, exact)
-        yield
+def _with_lengths_on_host(pack: Any, padded: Any, lengths: Any, batch_first: bool) -> Any:
+    return pack(padded, lengths.cpu(), batch_first)
 
 
 def _stable(sort: Any) -> Any:
@@ -297,40 +312,15 @@ class _Operators(TorchFunctionMode):
         if torch._C._are_functorch_transforms_active():  # under vmap a tensor has no values
             return func(*args, **kwargs)
         name = getattr(func, "__name__", "").strip("_")
-        redispatch = getattr(torch.overrides, "redispatch_function", None)
-        if name == "multi_head_attention_forward" and redispatch:
-            with self:
-                return redispatch(func, types, args, kwargs)
+        if name == "multi_head_attention_forward":
+            return opened(self, func, args, kwargs)
         if name == "scaled_dot_product_attention":
-            for step, result in _attention_steps(*args, **kwargs):
-                self._listener(step, list(args[:2]), result)
+            Attention(*args, **kwargs).probabilities(partial(self._heard, list(args[:2])))
         result = func(*args, **kwargs)
         if name != "get" or self._attributes:
             self._listener(name, [*args, *kwargs.values()], result)
         return result
 
-
-def _attention_steps(
-    query: Any,
-    key: Any,
-    value: Any,
-    attn_mask: Any = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    scale: float | None = None,
-    enable_gqa: bool = False,
-) -> Iterator[tuple[str, Any]]:
-    """The tensors that fused attention never shows, and that a port's cells may."""
-    if enable_gqa:
-        key = key.repeat_interleave(query.shape[-3] // key.shape[-3], -3)
-    scores = query @ key.transpose(-1, -2)
-    yield "products", scores
-    scores = scores * (query.shape[-1] ** -0.5 if scale is None else scale)
-    yield "scores", scores
-    if is_causal:
-        attn_mask = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).tril()
-    if attn_mask is not None:
-        keeps = attn_mask.dtype == torch.bool
-        scores = scores.masked_fill(~attn_mask, -math.inf) if keeps else scores + attn_mask
-        yield "masked scores", scores
-    yield "probabilities", scores.softmax(-1).nan_to_num()
+    def _heard(self, arguments: list[Any], name: str, result: Any) -> Any:
+        self._listener(name, arguments, result)
+        return result
