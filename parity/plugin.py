@@ -6,28 +6,39 @@ pytest loads it in every project, so it imports nothing heavy and acts only on p
 from __future__ import annotations
 
 from collections.abc import Generator
+from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import pytest
 
 from parity.attention.summary import AttentionSummary
 from parity.errors import ParityError
-from parity.options import PYTEST_OPTIONS
+from parity.options import PYTEST_OPTIONS, check_profile
 from parity.report.gathering import OUTCOME, SECTIONS, Gatherer
 
 if TYPE_CHECKING:
-    from parity.harness.cases import Settings
-    from parity.report.run import Run
+    from parity.harness.cases import Case, Settings
     from parity.report.sections import Section
 
-__all__ = ["FUZZED", "KERNEL", "OUTCOME", "SECTIONS", "TRAINED", "add_options", "settings_of"]
+__all__ = [
+    "FUZZED",
+    "KERNEL",
+    "OUTCOME",
+    "SECTIONS",
+    "TRAINED",
+    "add_options",
+    "cases_of",
+    "settings_of",
+]
 
 KERNEL = pytest.StashKey[tuple[dict[str, Any], dict[str, Any]]]()
 """Where an operator's test leaves its platform and finding, as plain data that xdist can carry."""
 FUZZED, TRAINED = "parity-fuzz", "parity-training"
 """The user properties in which those suites leave their lines for the summary."""
+
+_SETTINGS, _CASES = pytest.StashKey["Settings"](), pytest.StashKey[list["Case"]]()
 
 
 def add_options(parser: pytest.Parser, prefix: str = "parity-") -> None:
@@ -51,28 +62,54 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def settings_of(config: pytest.Config) -> Settings:
     from parity.harness.cases import Settings
 
-    return Settings.of(config.option, "parity_")
+    if _SETTINGS not in config.stash:
+        config.stash[_SETTINGS] = Settings.of(config.option, "parity_")
+    return config.stash[_SETTINGS]
+
+
+def cases_of(config: pytest.Config) -> list[Case]:
+    """The selected cases. The first call sets up the device and imports their ports."""
+    from parity.emulation.emulating import emulating_if
+    from parity.harness.selection import select_cases
+
+    if _CASES not in config.stash:
+        given, configured = config.option, config.getini("parity_ports")
+        settings_of(config).use_devices()
+        with emulating_if(given.parity_emulate):
+            config.stash[_CASES] = select_cases(
+                given.parity_port, configured, config.rootpath, given.parity_pretrained
+            )
+    return config.stash[_CASES]
 
 
 def pytest_configure(config: pytest.Config) -> None:
+    config.add_cleanup(partial(_remove_benchmarks, config))
     attention, gatherer = AttentionSummary(config), Gatherer(config)
     config.pluginmanager.register(attention, "parity-attention")
     config.pluginmanager.register(gatherer, "parity-gatherer")
     if not hasattr(config, "workerinput"):
-        config.pluginmanager.register(_Summary(config, gatherer, attention), "parity-summary")
+        config.pluginmanager.register(_Summary(gatherer, attention), "parity-summary")
+
+
+def _remove_benchmarks(config: pytest.Config) -> None:
+    """pytest-benchmark, which comes with parity, makes an empty folder in each process."""
+    with suppress(OSError):
+        (config.invocation_params.dir / ".benchmarks").rmdir()
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_sessionstart(session: pytest.Session) -> None:
     """Stop at once, and before xdist starts its workers, if an option cannot be met."""
+    _remove_benchmarks(session.config)
     given = session.config.option
     devices = {given.parity_device, given.parity_reference_device}
     others = given.parity_limits, given.parity_mode, given.parity_dtype, given.parity_memory
-    if devices != {"cpu"} or any(others):
-        try:
+    try:
+        check_profile(given.parity_fuzz)
+        if devices != {"cpu"} or any(others):
             settings_of(session.config).require_devices()
-        except ParityError as error:
-            raise pytest.UsageError(str(error)) from None
+    except ParityError as error:
+        raise pytest.UsageError(str(error)) from None
 
 
 @pytest.hookimpl(wrapper=True)
@@ -84,10 +121,8 @@ def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, Any, Any]:
 
 
 class _Summary:
-    def __init__(
-        self, config: pytest.Config, gatherer: Gatherer, attention: AttentionSummary
-    ) -> None:
-        self._config, self._gatherer, self._attention = config, gatherer, attention
+    def __init__(self, gatherer: Gatherer, attention: AttentionSummary) -> None:
+        self._gatherer, self._attention = gatherer, attention
         self._kernels: list[tuple[dict[str, Any], dict[str, Any]]] = []
         self._lines: list[str] = []
         self._said: dict[str, set[str]] = {FUZZED: set(), TRAINED: set()}
@@ -100,45 +135,27 @@ class _Summary:
                 self._said[name].add(str(line))
 
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
-        if not self._gatherer.tests:
+        if not (tally := self._gatherer.tally).tests:
             return
-        from parity.report.run import NotRun
+        from parity.report.run import CUT_SHORT, NotRun, platform
         from parity.report.saving import publish
         from parity.report.text import summary_table
 
-        run, config = self._run(), self._config
+        run, on = tally.run(), platform(*tally.platform())
+        tables = (*self._operators(), *self._attention.sections)
+        run.sections.extend(replace(section, ran_on=on) for section in tables)
         if run.passed and exitstatus in (
             pytest.ExitCode.INTERRUPTED,
             pytest.ExitCode.INTERNAL_ERROR,
         ):
-            run.not_run.append(NotRun("pytest", "The run was cut short, so some tests never ran."))
+            run.not_run.append(NotRun("pytest", CUT_SHORT))
         if run.results or run.not_run:
             self._lines = summary_table(run.results, [case.name for case in run.not_run])
-        folder = config.option.parity_reports or config.rootpath / "reports"
         try:
-            self._lines += publish(Path(config.invocation_params.dir, folder), run).splitlines()
+            self._lines += publish(self._gatherer.folder, run).splitlines()
         except ParityError as error:
             self._lines.append(str(error))
             session.exitstatus = session.exitstatus or pytest.ExitCode.USAGE_ERROR
-
-    def _run(self) -> Run:
-        from parity.report.run import Run, platform
-        from parity.report.sections import Section
-        from parity.report.storage import from_plain
-        from parity.result import Result
-
-        gatherer = self._gatherer
-        outcomes = (test.outcome for test in gatherer.tests if test.outcome)
-        results = [from_plain(Result, each["result"]) for each in outcomes if "result" in each]
-        results.sort(key=lambda result: result.name)
-        sections = [
-            replace(section, ran_on=section.ran_on or platform(*gatherer.platform(test)))
-            for test in gatherer.tests
-            for section in (from_plain(Section, plain) for plain in test.sections)
-        ]
-        on = platform(*gatherer.platform())
-        sections += [replace(s, ran_on=on) for s in (*self._operators(), *self._attention.sections)]
-        return Run(results, gatherer.not_run(), sections, gatherer.checks())
 
     def _operators(self) -> list[Section]:
         if not self._kernels:

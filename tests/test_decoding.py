@@ -1,6 +1,6 @@
 """`parity.generate` decodes as transformers does."""
 
-from functools import cache
+from functools import cache, wraps
 
 import numpy as np
 import pytest
@@ -74,6 +74,23 @@ def test_a_cell_decodes_with_its_cache(kind):
     reference, port, inputs = caching.build(kind)
     due = theirs(reference, inputs, max_new_tokens=6, num_beams=2).tolist()
     assert parity.generate(port, inputs, max_new_tokens=6, num_beams=2).tolist() == due
+
+
+def test_beams_keep_their_cache_when_it_grows_as_long_as_they_are_many(monkeypatch):
+    reference, port, inputs = caching.build(caching.Tuples)
+    inputs = {name: given[:1, -3:] for name, given in inputs.items()}
+    fed, construct = [], port.construct
+
+    @wraps(construct)
+    def counting(*arguments, **named):
+        fed.append(named["input_ids"].shape[1])
+        return construct(*arguments, **named)
+
+    monkeypatch.setitem(vars(port), "construct", counting)
+    options = {"max_new_tokens": 6, "num_beams": 5}
+    due = theirs(reference, inputs, **options).tolist()
+    assert parity.generate(port, inputs, **options).tolist() == due
+    assert fed[-6:] == [3, 1, 1, 1, 1, 1]
 
 
 def test_sampling_is_seeded_and_keeps_to_its_tokens():

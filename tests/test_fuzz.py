@@ -227,7 +227,7 @@ def test_the_printed_command_replays_and_a_pin_runs_every_time(project, capsys):
     ("change", "words"),
     [
         ({"version": 2}, "Upgrade parity"),
-        ({"format": "other"}, "no pinned case"),
+        ({"format": "other"}, "not a pinned case"),
         ({"values": []}, "an object as values"),
         ({"values": {"widht": 8}}, "Did you mean 'width'"),
         ({"values": {"input.padding": "middle"}}, "cannot be"),

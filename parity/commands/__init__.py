@@ -1,4 +1,4 @@
-"""The subcommands. Each module has ``add_parser(subparsers)`` and ``run(arguments)``.
+"""The subcommands. Each has a module with ``add_parser(subparsers)`` and ``run(arguments)``.
 
 They import the frameworks only in ``run``, so that ``--help`` is instant.
 """
@@ -8,6 +8,11 @@ import time
 from collections.abc import Callable
 
 AGREES, DIVERGES, COULD_NOT_RUN = 0, 1, 2
+INTERRUPTED = 130
+
+
+def complain(error: object) -> None:
+    print(f"parity: {error}", file=sys.stderr)
 
 
 def stopwatch() -> Callable[[str, str], None]:

@@ -18,6 +18,7 @@ def add_parser(subparsers: Any) -> argparse.ArgumentParser:
         help="make the last nightly run the baseline",
         description="Make what passed in the last `parity nightly` the baseline. What failed or "
         "was not selected keeps the one it has. Nothing is run.",
+        epilog="Exit code: 0 if the baselines are now those of that run, 2 if not.",
     )
     for name, default, text in (
         ("reports", Plan.reports, "the run's reports, which may come from another machine"),

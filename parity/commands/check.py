@@ -10,14 +10,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from parity import reproducing
-from parity.commands import AGREES, COULD_NOT_RUN, DIVERGES, stopwatch
+from parity.commands import stopwatch
 from parity.commands.config import SOURCE_OPTIONS
 from parity.emulation.emulating import emulating_if
 from parity.errors import ParityError, UsageError
 from parity.options import OPTIONS
 
 if TYPE_CHECKING:
-    from parity.result import Result
+    from parity.commands.findings import Findings
+    from parity.harness.cases import Case, Progress, Settings
 
 
 def add_parser(subparsers: Any) -> argparse.ArgumentParser:
@@ -48,12 +49,10 @@ def add_parser(subparsers: Any) -> argparse.ArgumentParser:
 
 def run(arguments: argparse.Namespace) -> int:
     progress = stopwatch()
+    from parity.commands.findings import reported
     from parity.harness.cases import Settings, cases_of
-    from parity.harness.registry import find_ports, spec_of
+    from parity.harness.registry import find_ports, require_known, spec_of
     from parity.harness.selection import is_source, smoke_port, source_cases
-    from parity.report.run import Check, NotRun, Run, asked_for
-    from parity.report.saving import publish
-    from parity.report.text import summary_table
 
     likely = bool(arguments.port or arguments.smoke)
     sources = [spec for spec in arguments.ports if is_source(spec, likely=likely)]
@@ -65,24 +64,12 @@ def run(arguments: argparse.Namespace) -> int:
         )
     if arguments.smoke and arguments.pretrained:
         raise UsageError("--smoke loads no checkpoint and --pretrained does. Give one of them.")
+    require_known(named)
     settings = Settings.of(arguments)
     settings.require_devices()
     if sys.stderr.isatty():
         progress("parity", "importing the frameworks")
     settings.use_devices()
-    found, on = Run(), asked_for(arguments.device, arguments.dtype, arguments.mode)
-
-    def note_error(name: str, subject: str, suite: str, command: str, error: ParityError) -> None:
-        found.not_run.append(NotRun(name, str(error)))
-        check = Check(subject, suite, *on, "failed", str(error), command, name)
-        found.checks.append(check)
-        print(f"parity: {error}", file=sys.stderr)
-
-    def note(result: Result, subject: str, suite: str, command: str) -> None:
-        found.results.append(result)
-        found.checks.append(Check.of(result, subject, suite, command))
-        print(result, flush=True)
-
     ports = find_ports(named, (), Path.cwd()) if named else []
     specs = {port.name: spec_of(port, named, (), Path.cwd()) for port in ports}
     small = [smoke_port(port) for port in ports] if arguments.smoke else ports
@@ -90,38 +77,41 @@ def run(arguments: argparse.Namespace) -> int:
         (case, _command(arguments, [specs[case.port.name]], case.pretrained))
         for case in (cases_of(small, arguments.pretrained) if ports else [])
     ]
-    for source in dict.fromkeys(sources):
-        progress(source, "checking the config")
-        command = _command(arguments, [source, *named], None)
-        try:
-            with emulating_if(settings.emulate):
-                given = arguments.port, arguments.smoke, arguments.vouch
-                routed = source_cases(source, *given, ports)
-            cases += [(case, command) for case in routed]
-        except ParityError as error:
-            note_error(source, source, "config", command, error)
-    for case, command in cases:
-        name, suite = case.name, "forward"
-        try:
-            with case.built(settings, partial(progress, name)) as built:
-                note(built.compare(), case.name, suite, command)
-                name, suite = case.generation_name, "generation"
-                is_due = found.results[-1].passed and case.may_decode
-                if is_due and (decoded := built.compare_generation()) is not None:
-                    note(decoded, case.name, suite, command)
-            del built  # or two cases' models are held at once
-        except ParityError as error:
-            note_error(name, case.name, suite, command, error)
-        if not settings.recordings:  # the config is checked against the live reference
-            from parity.harness.sections import config_sections
+    with reported(arguments) as found:
+        for source in dict.fromkeys(sources):
+            progress(source, "checking the config")
+            command = _command(arguments, [source, *named], None)
+            try:
+                with emulating_if(settings.emulate):
+                    given = arguments.port, arguments.smoke, arguments.vouch
+                    cases += [(case, command) for case in source_cases(source, *given, ports)]
+            except ParityError as error:
+                found.add_error(error, source, source, "config", command)
+        for case, command in cases:
+            _check(case, settings, command, found, partial(progress, case.name))
+        found.print_table()
+    return found.exit_code
 
-            ran_on = found.checks[-1].ran_on
-            with emulating_if(settings.emulate):
-                sections = list(config_sections(case))
-            found.sections.extend(replace(each, ran_on=ran_on) for each in sections)
-    print("", *summary_table(found.results, [case.name for case in found.not_run]), sep="\n")
-    print(publish(arguments.reports, found))
-    return COULD_NOT_RUN if found.not_run else AGREES if found.passed else DIVERGES
+
+def _check(
+    case: Case, settings: Settings, command: str, found: Findings, progress: Progress
+) -> None:
+    name, suite = case.name, "forward"
+    try:
+        with case.built(settings, progress) as built:
+            found.add(result := built.compare(), case.name, suite, command)
+            name, suite = case.generation_name, "generation"
+            is_due = result.passed and case.may_decode
+            if is_due and (decoded := built.compare_generation()) is not None:
+                found.add(decoded, case.name, suite, command)
+    except ParityError as error:
+        found.add_error(error, name, case.name, suite, command)
+    if not settings.recordings:  # the config is checked against the live reference
+        from parity.harness.sections import config_sections
+
+        ran_on = found.run.checks[-1].ran_on
+        with emulating_if(settings.emulate):
+            found.run.sections.extend(replace(s, ran_on=ran_on) for s in config_sections(case))
 
 
 def _command(arguments: argparse.Namespace, specs: list[str], pretrained: bool | None) -> str:

@@ -3,23 +3,24 @@
 from __future__ import annotations
 
 import argparse
-import sys
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from parity import reproducing
-from parity.commands import AGREES, COULD_NOT_RUN, DIVERGES, stopwatch
+from parity.commands import AGREES, COULD_NOT_RUN, DIVERGES, complain, stopwatch
 from parity.emulation.emulating import emulating_if
 from parity.errors import ParityError, UsageError
-from parity.options import FUZZ_CASES, OPTIONS
+from parity.options import FUZZ_CASES, OPTIONS, check_profile
 
 if TYPE_CHECKING:
+    from parity.commands.findings import Findings
     from parity.fuzzing.records import FuzzResult
-    from parity.harness.cases import Settings
+    from parity.harness.cases import Progress, Settings
     from parity.harness.port import Port
-    from parity.report.run import Run
+
+_SHARED = ("device", "reference-device", "limits", "emulate", "reports")
 
 
 def add_parser(subparsers: Any) -> argparse.ArgumentParser:
@@ -33,89 +34,101 @@ def add_parser(subparsers: Any) -> argparse.ArgumentParser:
     add = parser.add_argument
     add("ports", nargs="+", metavar="PORT", help="a name such as bert, file.py:name or module:name")
     counts = ", ".join(f"{name} draws {count}" for name, count in FUZZ_CASES.items() if count)
-    add("--profile", default="quick", help=f"{counts}; off runs the pinned cases (default: quick)")
+    profiles = f"{counts}; off runs the pinned cases (default: quick)"
+    add("--profile", "--fuzz", default="quick", help=profiles)
     add("--cases", type=int, metavar="N", help="how many cases to draw")
-    add("--seed", type=int, metavar="N", help="default: 0, and for nightly a new one")
+    add(
+        "--seed", "--fuzz-seed", type=int, metavar="N", help="default: 0, and for nightly a new one"
+    )
     add("--replay", metavar="CASE", help="run one case: JSON as a failure prints it, or its file")
     add("--pin", action="store_true", help="save each counterexample, or the replayed case")
     add("--pins", metavar="FOLDER", help="the pinned cases (default: fixtures/counterexamples)")
     add("--list", action="store_true", help="show what would be drawn, and run nothing")
-    for name in ("device", "reference-device", "limits", "emulate", "reports"):
+    for name in _SHARED:
         add(f"--{name}", **OPTIONS[name])
     return parser
 
 
 def run(arguments: argparse.Namespace) -> int:
     progress = stopwatch()
+    from parity.commands.findings import reported
     from parity.harness.cases import Settings
-    from parity.harness.registry import find_ports, spec_of
-    from parity.options import check_profile
-    from parity.report.run import Check, NotRun, Run, asked_for
-    from parity.report.saving import publish
+    from parity.harness.registry import find_ports, require_known, spec_of
 
     check_profile(arguments.profile)
+    require_known(arguments.ports)
     settings = Settings.of(arguments)
     settings.require_devices()
     settings.use_devices()
     ports = find_ports(arguments.ports, (), Path.cwd())
     if arguments.replay is not None and len(ports) > 1:
         raise UsageError(f"--replay runs one port, and {len(ports)} are named. Give file.py:name.")
-    codes, runs = [], []
-    for port in ports:
-        spec = spec_of(port, arguments.ports, (), Path.cwd())
-        try:
-            found = _run_one(port, spec, arguments, settings, partial(progress, port.name))
-        except ParityError as error:
-            codes.append(COULD_NOT_RUN)
-            name, on = f"{port.name}-fuzz", asked_for(arguments.device, None)
-            command = _command(spec, arguments, arguments.seed)
-            check = Check(port.name, "fuzz", *on, "failed", str(error), command, name)
-            runs.append(Run(not_run=[NotRun(name, str(error))], checks=[check]))
-            print(f"parity: {error}", file=sys.stderr)
-            continue
-        if found is not None:
-            runs.append(_run_of(found, arguments, _command(spec, arguments, found.seed)))
-            codes.append(DIVERGES if found.counterexamples else AGREES if found else COULD_NOT_RUN)
-    if not arguments.list:
-        print(publish(arguments.reports, Run.merged(runs)))
-    return max(codes, default=AGREES)
+    if arguments.list:
+        with emulating_if(settings.emulate):
+            return max(map(_list, ports))
+    codes = []
+    with reported(arguments) as found:
+        for port in ports:
+            spec = spec_of(port, arguments.ports, (), Path.cwd())
+            try:
+                result = _fuzz(port, spec, arguments, settings, partial(progress, port.name))
+            except ParityError as error:
+                command = _command(spec, arguments, arguments.seed)
+                found.add_error(error, f"{port.name}-fuzz", port.name, "fuzz", command)
+                codes.append(COULD_NOT_RUN)
+                continue
+            _add(found, result, spec, arguments)
+            codes.append(
+                DIVERGES if result.counterexamples else AGREES if result else COULD_NOT_RUN
+            )
+    return max(codes)
+
+
+def _list(port: Port) -> int:
+    from parity.fuzzing.records import listing
+    from parity.fuzzing.subject import Subject
+
+    try:
+        _require_fuzzed(port)
+        print(port.name, *listing(Subject(port).space), sep="\n  ")
+    except ParityError as error:
+        complain(error)
+        return COULD_NOT_RUN
+    return AGREES
+
+
+def _require_fuzzed(port: Port) -> None:
+    if port.fuzz is False:
+        raise UsageError(f"Port {port.name!r} declares fuzz=False. Remove that to fuzz it.")
 
 
 def _command(spec: str, arguments: argparse.Namespace, seed: int | None) -> str:
     given = {name: getattr(arguments, name) for name in ("profile", "cases", "replay", "pins")}
     options = [f"--{name}={v}" for name, v in {**given, "seed": seed}.items() if v is not None]
-    return reproducing.command("fuzz", [spec], options + _flags(arguments))
+    return reproducing.command(
+        "fuzz", [spec], options + reproducing.flags(vars(arguments), _SHARED)
+    )
 
 
-def _flags(arguments: argparse.Namespace) -> list[str]:
-    return reproducing.flags(vars(arguments), ("device", "reference-device", "limits", "emulate"))
-
-
-def _run_of(found: FuzzResult, arguments: argparse.Namespace, command: str) -> Run:
+def _add(found: Findings, result: FuzzResult, spec: str, arguments: argparse.Namespace) -> None:
     from parity.fuzzing.sections import first_comparison, fuzz_section
-    from parity.report.run import Check, Run, asked_for
+    from parity.report.run import Check, Run
 
-    result, replay = first_comparison(found)
-    command = reproducing.with_options(replay, _flags(arguments)) if replay else command
-    if result is None:
-        return Run.showing(fuzz_section(found), asked_for(arguments.device, None), command)
-    check = Check.of(result, found.name, "fuzz", command)
-    return Run([result], [], [replace(fuzz_section(found), ran_on=check.ran_on)], [check])
+    first, replay = first_comparison(result, vars(arguments))
+    section, command = fuzz_section(result), replay or _command(spec, arguments, result.seed)
+    if first is None:
+        found.run.extend(Run.showing(section, found.on, command))
+    else:
+        check = Check.of(first, result.name, "fuzz", command)
+        found.run.extend(Run([first], [], [replace(section, ran_on=check.ran_on)], [check]))
 
 
-def _run_one(
-    port: Port, spec: str, arguments: argparse.Namespace, settings: Settings, progress: Any
-) -> FuzzResult | None:
+def _fuzz(
+    port: Port, spec: str, arguments: argparse.Namespace, settings: Settings, progress: Progress
+) -> FuzzResult:
     from parity.fuzzing import pins, running
-    from parity.fuzzing.records import listing
-    from parity.fuzzing.subject import Subject
 
-    if port.fuzz is False:
-        raise UsageError(f"Port {port.name!r} declares fuzz=False. Remove that to fuzz it.")
-    if arguments.list:
-        with emulating_if(settings.emulate):
-            print(port.name, *listing(Subject(port).space), sep="\n  ")
-        return None
+    _require_fuzzed(port)
     folder = Path(arguments.pins) if arguments.pins else pins.folder_of(port, Path.cwd())
     if arguments.replay is not None:
         case = pins.replayed(arguments.replay, port.name)

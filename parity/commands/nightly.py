@@ -8,6 +8,7 @@ import signal
 from pathlib import Path
 from typing import Any
 
+from parity import reproducing
 from parity.commands import AGREES, DIVERGES, stopwatch
 from parity.errors import UsageError
 from parity.nightly.stages import BASELINES, STAGES, TIMED_CASES, Plan
@@ -98,12 +99,6 @@ def plan_of(arguments: argparse.Namespace) -> Plan:
         raise UsageError(
             "Give --workers a number from 0 up, --passes one from 1 up and --timeout one over 0."
         )
-    passed_on = []
-    for name in _PASSED_ON:
-        given = getattr(arguments, name.replace("-", "_"))
-        for value in given if isinstance(given, list) else [given]:
-            if value is not None and value is not False:
-                passed_on.append(f"--parity-{name}" + f"={value}" * (value is not True))
     return Plan(
         reports=Path(arguments.reports or Plan.reports),
         baselines=arguments.baselines,
@@ -117,7 +112,7 @@ def plan_of(arguments: argparse.Namespace) -> Plan:
         keyword=arguments.keyword,
         attention_terms=arguments.attention_select,
         attention_kernels=arguments.attention_kernel,
-        passed_on=passed_on,
+        passed_on=reproducing.flags(vars(arguments), _PASSED_ON, "parity-"),
         workers=arguments.workers,
         hosts=arguments.host,
         passes=arguments.passes,

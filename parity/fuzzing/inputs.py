@@ -11,10 +11,10 @@ import numpy as np
 from parity.capture.masks import hidden_by, is_mask
 from parity.fuzzing import space as names
 from parity.fuzzing.space import Axis, Space, Values
+from parity.harness.samples import IGNORED
 from parity.records import Array
 
 PADDINGS = ("none", "right", "left", "ragged")
-IGNORED = -100
 
 _BATCHES = (1, 2, 3, 4, 5)
 _SIDES = (4, 5, 7, 8, 11, 16, 17)

@@ -7,11 +7,12 @@ import json
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from parity.errors import UsageError
 from parity.files import write_text
 from parity.fuzzing.space import Values, key_of
+from parity.report.documents import read_document
 
 if TYPE_CHECKING:
     from parity.harness.port import Port
@@ -39,19 +40,8 @@ def pins_in(folder: Path, port: str) -> list[Pin]:
 
 
 def read_pin(path: Path) -> Pin:
-    try:
-        document = _parse(path.read_text("utf-8-sig"), str(path))
-    except OSError as error:
-        raise UsageError(f"Cannot read the pinned case {path}: {error.strerror}.") from None
-    except UnicodeDecodeError:
-        raise UsageError(f"{path} is not UTF-8 text. Save it so, or move it away.") from None
-    if document.get("format") != FORMAT:
-        raise UsageError(f"{path} is no pinned case: its format is not {FORMAT!r}. Move it away.")
-    if document.get("version") != VERSION:
-        raise UsageError(
-            f"{path} has format version {document.get('version')!r}, and this parity reads version "
-            f"{VERSION}. Upgrade parity."
-        )
+    remedy = "Correct it, or move it away."
+    document = read_document(path, FORMAT, VERSION, "a pinned case", remedy, megabytes=1)
     if not isinstance(document.get("port"), str) or not isinstance(document.get("values"), dict):
         raise UsageError(f"{path} needs a port's name as port, and an object as values. Add them.")
     return Pin(document["port"], document["values"], str(path))
@@ -59,9 +49,12 @@ def read_pin(path: Path) -> Pin:
 
 def replayed(text: str, port: str) -> Pin:
     """From the JSON in a replay command, or from a pinned case's file."""
-    if text.lstrip().startswith("{"):
-        return Pin(port, _parse(text, "--replay"), "--replay")
-    return read_pin(Path(text))
+    if not text.lstrip().startswith("{"):
+        return read_pin(Path(text))
+    try:
+        return Pin(port, json.loads(text), "--replay")
+    except ValueError as error:
+        raise UsageError(f"--replay is not valid JSON: {error}. Correct it.") from None
 
 
 def write_pin(folder: Path, port: str, values: Values, note: str) -> Path:
@@ -70,13 +63,3 @@ def write_pin(folder: Path, port: str, values: Values, note: str) -> Path:
     document = {"format": FORMAT, "version": VERSION, "port": port, "note": note, "values": values}
     write_text(path, json.dumps(document, indent=2, ensure_ascii=False) + "\n", "the pinned case")
     return path
-
-
-def _parse(text: str, source: str) -> dict[str, Any]:
-    try:
-        document = json.loads(text)
-    except ValueError as error:
-        raise UsageError(f"{source} is not valid JSON: {error}. Correct it.") from None
-    if not isinstance(document, dict):
-        raise UsageError(f"{source} holds {text.strip():.40}, not a JSON object. Correct it.")
-    return document

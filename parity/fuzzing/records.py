@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import shlex
 from collections import Counter
 from dataclasses import dataclass, field
 
+from parity import reproducing
 from parity.emulation import ledger
 from parity.fuzzing.space import Space, Values, key_of
+from parity.report.words import count
 from parity.result import Culprit, Result
 
 
@@ -99,16 +100,16 @@ class FuzzResult:
     @property
     def headline(self) -> str:
         found = len(self.counterexamples)
-        verdict = f"{_count(found, 'counterexample')} in " if found else ""
+        verdict = f"{count(found, 'counterexample')} in " if found else ""
         counts = {
             "pinned": self.pinned,
             "more rejected by the reference": self.rejected.total(),
             "more refused by the port": self.refused.total(),
         }
-        aside = "".join(f", {count} {words}" for words, count in counts.items() if count)
+        aside = "".join(f", {number} {words}" for words, number in counts.items() if number)
         return (
             f"{'PASSED' if self.passed else 'FAILED'} {self.name}: {verdict}"
-            f"{_count(self.cases, 'fuzz case')}{aside} (seed {self.seed}, {self.seconds:.1f}s)"
+            f"{count(self.cases, 'fuzz case')}{aside} (seed {self.seed}, {self.seconds:.1f}s)"
         )
 
     def __bool__(self) -> bool:
@@ -134,10 +135,5 @@ def listing(space: Space) -> list[str]:
 
 
 def replay_command(spec: str, values: Values) -> str:
-    place = ["--", spec] if spec.startswith("-") else [spec]
-    words = ["--replay", key_of(values), *["--emulate"] * ledger.is_emulating()]
-    return shlex.join(["parity", "fuzz", *(words + place if place[1:] else place + words)])
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"
+    options = ["--replay", key_of(values), *["--emulate"] * ledger.is_emulating()]
+    return reproducing.command("fuzz", [spec], options)

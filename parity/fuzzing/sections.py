@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import textwrap
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
+from parity import reproducing
 from parity.fuzzing.records import FuzzResult
 from parity.fuzzing.space import key_of
 from parity.report.sections import Block, Passage, Section, Table
+from parity.report.words import cell
 from parity.result import Result
 
 
@@ -18,7 +22,7 @@ def fuzz_section(found: FuzzResult) -> Section:
             each.when,
             " ".join(f"{name}={key_of(value)}" for name, value in each.values.items())
             or "as declared",
-            ", ".join(f"{c.path or '(top level)'} ({c.cause})" for c in each.culprits[:4]),
+            ", ".join(f"{cell(c.path)} ({c.cause})" for c in each.culprits[:4]),
         ]
         for each in found.counterexamples
     ]
@@ -42,9 +46,16 @@ def fuzz_section(found: FuzzResult) -> Section:
     return Section("fuzz", found.name, found.passed, headline, blocks)
 
 
-def first_comparison(found: FuzzResult) -> tuple[Result | None, str]:
-    """The first counterexample with culprits, as the result ``<port>-fuzz``, and its command."""
-    for each in found.counterexamples:
-        if each.result is not None and each.culprits:
-            return replace(each.result, name=f"{found.name}-fuzz"), each.replay
-    return None, next((each.replay for each in found.counterexamples), "")
+def first_comparison(found: FuzzResult, given: Mapping[str, Any]) -> tuple[Result | None, str]:
+    """The first counterexample with culprits, as the result ``<port>-fuzz``, and its command.
+
+    ``given`` holds the run's options, which the command repeats.
+    """
+    first = min(found.counterexamples, key=lambda each: not each.culprits, default=None)
+    if first is None:
+        return None, ""
+    options = reproducing.flags(given, ("device", "reference-device", "limits"))
+    command = reproducing.with_options(first.replay, options)
+    if first.result is None or not first.culprits:
+        return None, command
+    return replace(first.result, name=f"{found.name}-fuzz"), command

@@ -22,13 +22,13 @@ from parity.fuzzing.configs import Form
 from parity.fuzzing.declaration import Fuzz
 from parity.fuzzing.drawing import examples
 from parity.fuzzing.fields import add_config_axes
-from parity.fuzzing.inputs import IGNORED, Layout
+from parity.fuzzing.inputs import Layout
 from parity.fuzzing.space import BATCH, INPUT, SEED, Axis, Space, Values, distinct, key_of
 from parity.harness.cases import Case
 from parity.harness.checkpoints import seed_weights
 from parity.harness.port import Port, Text
 from parity.harness.references import needs_translation, port_config_of, translation_of
-from parity.harness.samples import labels_for, stock_inputs
+from parity.harness.samples import IGNORED, labels_for, stock_inputs
 from parity.records import Array
 
 _WIDEST = 256

@@ -12,6 +12,7 @@ from typing import Any, Literal
 import numpy as np
 
 from parity import trees
+from parity.configs.reading import quietly
 from parity.errors import ModelError, UsageError
 from parity.frameworks.adapter import Observer
 from parity.generation.names import Parameters, first_meaning
@@ -263,12 +264,9 @@ def _plain_settings(model: Any) -> Iterator[None]:
     if not hasattr(settings, "to_diff_dict"):
         yield
         return
-    logging = sys.modules["transformers"].logging
-    verbosity = logging.get_verbosity()
-    logging.set_verbosity_error()
-    model.generation_config = type(settings)()
     try:
-        yield
+        with quietly():
+            model.generation_config = type(settings)()
+            yield
     finally:
         model.generation_config = settings
-        logging.set_verbosity(verbosity)

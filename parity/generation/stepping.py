@@ -152,6 +152,8 @@ class Session:
         self._cache: Any = None
         self._fed = 0
         self._encoded: Arguments = {}
+        self._by_row: set[trees.Slot] = set()
+        """The cache's tensors whose first axis has been the only one as long as the batch."""
 
     @property
     def tokens(self) -> Array:
@@ -200,10 +202,12 @@ class Session:
             return
         unknown = [self._cache is None or bool(self._stepper.declared.step)]
 
-        def take(_: trees.Slot, leaf: Any) -> Any:
-            is_tensor = isinstance(leaf, model.tensor_type)
-            if is_tensor and [n == count for n in leaf.shape] == [True] + [False] * (leaf.ndim - 1):
-                return leaf[model.from_numpy(rows)]
+        def take(slot: trees.Slot, leaf: Any) -> Any:
+            if isinstance(leaf, model.tensor_type) and tuple(leaf.shape[:1]) == (count,):
+                if count not in leaf.shape[1:]:
+                    self._by_row.add(slot)
+                if slot in self._by_row:
+                    return leaf[model.from_numpy(rows)]
             unknown.append(not isinstance(leaf, _PLAIN))
             return leaf
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import gc
 import inspect
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -13,13 +14,13 @@ from typing import Any
 
 from parity.capture.inputs import Inputs
 from parity.comparison import compare, require_models
+from parity.emulation.emulating import emulating_if
 from parity.errors import ModelError, ParityError, UsageError, origin, summarise
 from parity.frameworks.devices import Device
 from parity.generating import require_decoder
 from parity.generation.names import takes_cache
 from parity.generation.reading import NoDecoderError
 from parity.generation_comparison import compare_generation
-from parity.harness.loading import load_declared
 from parity.harness.port import Port, Text
 from parity.harness.references import Reference, port_config_of
 from parity.harness.samples import stock_inputs, takes_text
@@ -124,6 +125,8 @@ class Case:
 
     def load(self, reference: Any, port: Any, inputs: Inputs) -> WeightMapping | None:
         """Give the port its weights. The result is the mapping, if the declaration uses one."""
+        from parity.harness.loading import load_declared
+
         with self.running("port", "the weights function"):
             return load_declared(self.port, reference, port, inputs)
 
@@ -240,16 +243,15 @@ class Case:
         """The state of both frameworks in which this case is built and run."""
         from parity.frameworks import mindspore_side
 
+        if self.pretrained:
+            gc.collect()  # the records of the last comparison hold both its models
         with ExitStack() as stack:
             stack.enter_context(mindspore_side.fresh_state(settings.mode))
             if settings.device.kind == "cpu" and not settings.recordings:
                 from parity.frameworks import torch_side
 
                 stack.enter_context(torch_side.one_thread())
-            if settings.emulate:
-                from parity.emulation.emulating import emulate_missing_kernels
-
-                stack.enter_context(emulate_missing_kernels())
+            stack.enter_context(emulating_if(settings.emulate))
             yield
 
     def _checkpoint_config(self) -> Any:

@@ -56,6 +56,13 @@ def find_ports(selected: Iterable[str], configured: Iterable[str], folder: Path)
     return list(unique.values())
 
 
+def require_known(selected: Iterable[str]) -> None:
+    """Catch a wrong name or path at once, before the frameworks have been imported."""
+    for spec in selected:
+        if (source := _split(_place_of(spec))[0]).endswith(".py"):
+            _require_file(Path(source).resolve())
+
+
 def load_ports(spec: str, folder: Path) -> list[Port]:
     """The ports of one name, ``file.py:name`` or ``module:name``."""
     return _load(spec, folder, {})
@@ -65,9 +72,9 @@ def spec_of(port: Port, selected: Iterable[str], configured: Iterable[str], fold
     """What names the port on a command line in the working directory."""
     given = [*((spec, Path.cwd()) for spec in selected), *((spec, folder) for spec in configured)]
     for spec, start in given:
-        if ":" not in spec and not spec.endswith(".py"):
+        if not _is_place(spec):
             continue
-        source = spec if spec.endswith(".py") else _split(spec)[0]
+        source = _split(spec)[0]
         with suppress(UsageError):  # a checkpoint's folder may have a colon too
             declared = vars(import_source(source, start))
             for name in (name for name, held in declared.items() if held is port):
@@ -79,18 +86,7 @@ def spec_of(port: Port, selected: Iterable[str], configured: Iterable[str], fold
 def _load(spec: str, folder: Path, named: dict[str, Port]) -> list[Port]:
     if spec in named:
         return [named[spec]]
-    place = spec
-    if ":" not in spec and not spec.endswith(".py"):
-        places = installed()
-        known = [*named, *places]
-        if spec not in places:
-            raise UsageError(
-                f"No port is named {spec!r}.{suggest(spec.lower(), known)} Known ports: "
-                f"{', '.join(known) or 'none'}. For your own, give file.py:name; for a "
-                "checkpoint, its folder or its hub name with the owner."
-            )
-        place = places[spec]
-    source, attribute = (place, "") if place.endswith(".py") else _split(place)
+    source, attribute = _split(_place_of(spec, named))
     module = import_source(source, folder)
     declared = {name: port for name, port in vars(module).items() if isinstance(port, Port)}
     ports = [p for name, p in declared.items() if attribute in ("", name, p.name)]
@@ -101,9 +97,28 @@ def _load(spec: str, folder: Path, named: dict[str, Port]) -> list[Port]:
     return ports
 
 
+def _place_of(spec: str, named: Iterable[str] = ()) -> str:
+    if _is_place(spec):
+        return spec
+    places = installed()
+    if spec not in places:
+        known = [*named, *places]
+        raise UsageError(
+            f"No port is named {spec!r}.{suggest(spec.lower(), known)} Known ports: "
+            f"{', '.join(known) or 'none'}. For your own, give file.py:name; for a "
+            "checkpoint, its folder or its hub name with the owner."
+        )
+    return places[spec]
+
+
+def _is_place(spec: str) -> bool:
+    return ":" in spec or spec.endswith(".py")
+
+
 def _split(place: str) -> tuple[str, str]:
+    """The file or module, and the name in it, if one is given."""
     source, colon, attribute = place.rpartition(":")
-    return (source, attribute) if colon else (place, "")
+    return (source, attribute) if colon and not place.endswith(".py") else (place, "")
 
 
 def import_source(source: str, folder: Path) -> ModuleType:
@@ -127,10 +142,14 @@ def import_source(source: str, folder: Path) -> ModuleType:
         ) from error
 
 
-def _import_file(path: Path) -> ModuleType:
-    """Import a file as its own project would: within its package, beside its neighbours."""
+def _require_file(path: Path) -> None:
     if not path.is_file():
         raise UsageError(f"There is no file {path}. Check the path before the colon.")
+
+
+def _import_file(path: Path) -> ModuleType:
+    """Import a file as its own project would: within its package, beside its neighbours."""
+    _require_file(path)
     top, parts = path.parent, [] if path.stem == "__init__" else [path.stem]
     while (top / "__init__.py").is_file():
         top, parts = top.parent, [top.name, *parts]

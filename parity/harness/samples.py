@@ -13,9 +13,10 @@ from parity.harness.port import Text
 from parity.harness.texts import seeded_tokens, tokenized
 from parity.records import Array
 
+IGNORED = -100
+
 _BATCH = 3
 _DECODER_LENGTH = 11
-_IGNORED = -100
 _MAIN = ("input_ids", "pixel_values", "input_values")
 
 
@@ -102,9 +103,9 @@ def labels_for(config: Any, reference: Any, inputs: dict[str, Array], batch: int
     if "decoder_input_ids" in inputs:
         labels = np.roll(labels, -1, axis=1)
     elif (padding := inputs.get("attention_mask", np.ones(1)) == 0).any():
-        labels[padding] = _IGNORED
-        labels[:, 1:][padding[:, :-1]] = _IGNORED  # a causal model predicts these from padding
-    labels[:, 3::4] = _IGNORED
+        labels[padding] = IGNORED
+        labels[:, 1:][padding[:, :-1]] = IGNORED  # a causal model predicts these from padding
+    labels[:, 3::4] = IGNORED
     return labels
 
 
@@ -115,7 +116,7 @@ def _sample_labels(config: Any, batch: int, rng: np.random.Generator) -> Array:
     if problem == "regression" or classes == 1:
         return rng.standard_normal((batch, classes) if classes > 1 else batch, np.float32)
     labels = rng.integers(0, classes, batch)
-    labels[2::3] = _IGNORED
+    labels[2::3] = IGNORED
     return labels
 
 

@@ -34,6 +34,7 @@ def stage_command(
 ) -> list[str]:
     """``kernels`` are timed in place of the plan's."""
     outputs = [
+        "-pno:parity-keeper",  # it would outlive a stage that is stopped
         f"--parity-reports={folder}",
         f"--junitxml={folder / JUNIT_FILE}",
         f"--override-ini=cache_dir={folder.absolute() / 'cache'}",

@@ -7,11 +7,9 @@ import re
 from pathlib import Path
 from typing import Any, TypeVar
 
-from pydantic import ValidationError
-
-from parity.errors import UsageError
 from parity.files import write_text
-from parity.report.storage import from_plain, to_plain
+from parity.report.documents import read_document
+from parity.report.storage import record_in, to_plain
 
 VERSION = 1
 NIGHT_FILE = "night.json"
@@ -33,27 +31,8 @@ def save(path: Path, record: Any, what: str) -> None:
 
 
 def load(path: Path, kind: type[_Record], what: str, remedy: str) -> _Record:
-    try:
-        if path.stat().st_size > _MOST_MEGABYTES << 20:
-            raise UsageError(f"{path} is over {_MOST_MEGABYTES} MB, so it is not {what}. {remedy}")
-        document = json.loads(path.read_bytes())
-    except OSError as error:
-        raise UsageError(f"Cannot read {what} in {path}: {error.strerror}. {remedy}") from None
-    except ValueError as error:
-        raise UsageError(f"{path} is not whole JSON ({error}). {remedy}") from None
-    if not isinstance(document, dict) or document.get("format") != _format(kind):
-        raise UsageError(f"{path} is not {what}: its format is not {_format(kind)!r}. {remedy}")
-    if document.get("version") != VERSION:
-        raise UsageError(
-            f"{path} has format version {document.get('version')!r}, and this parity reads version "
-            f"{VERSION}. Upgrade parity."
-        )
-    try:
-        return from_plain(kind, document)
-    except ValidationError as error:
-        first = error.errors()[0]
-        place = ".".join(map(str, first["loc"][1:]))
-        raise UsageError(f"{path} is damaged at {place}: {first['msg']}. {remedy}") from None
+    document = read_document(path, _format(kind), VERSION, what, remedy, _MOST_MEGABYTES)
+    return record_in(path, kind, document, remedy)
 
 
 def _format(kind: type) -> str:

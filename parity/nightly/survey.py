@@ -16,7 +16,7 @@ from parity.frameworks.devices import Device
 from parity.nightly import storage
 from parity.nightly.records import Platform, Survey
 from parity.options import DTYPES
-from parity.plugin import settings_of
+from parity.plugin import cases_of, settings_of
 
 _PACKAGES = ("torch", "torch-npu", "transformers")
 
@@ -38,7 +38,6 @@ def _survey(config: pytest.Config) -> Survey:
     from parity.attention.registry import find_kernels
     from parity.attention.summary import selection_of
     from parity.frameworks import hardware, mindspore_side
-    from parity.harness.selection import select_cases
 
     given, settings = config.option, settings_of(config)
     settings.require_devices()
@@ -47,8 +46,7 @@ def _survey(config: pytest.Config) -> Survey:
     settings.use_devices()
     if given.parity_attention_select or given.parity_attention_kernel:
         selection_of(config).kernels(find_kernels(given.parity_attention_kernel))
-    configured = config.getini("parity_ports")
-    cases = select_cases(given.parity_port, configured, config.rootpath, pretrained=False)
+    cases = cases_of(config)
     ports = [case.port for case in cases if not case.title]
     declared = sum(bool(port.pretrained) for port in ports)
     name = hardware.name_of(settings.device)
@@ -60,7 +58,7 @@ def _survey(config: pytest.Config) -> Survey:
         hardware.cores(),
         dtypes=[dtype for dtype in DTYPES if _has(dtype)],
         ports=[port.name for port in ports],
-        ports_are_configured=bool(configured),
+        ports_are_configured=bool(config.getini("parity_ports")),
         declares_checkpoints=bool(declared),
         small_cases=sum(not case.pretrained for case in cases),
         pretrained_cases=declared + sum(case.pretrained for case in cases),

@@ -15,6 +15,7 @@ from parity.result import Result
 Status = Literal["passed", "failed", "crashed", "skipped"]
 STATUSES: tuple[Status, ...] = ("crashed", "failed", "passed", "skipped")
 """Of several, the earliest speaks for all."""
+CUT_SHORT = "The run was cut short, so some checks never ran."
 
 
 @dataclass(frozen=True)
@@ -89,6 +90,12 @@ class Run:
         ran = not self.not_run and all(c.status in ("passed", "skipped") for c in self.checks)
         return found and ran and all(section.passed for section in self.sections)
 
+    def extend(self, other: Run) -> None:
+        self.results.extend(other.results)
+        self.not_run.extend(other.not_run)
+        self.sections.extend(other.sections)
+        self.checks.extend(other.checks)
+
     @classmethod
     def showing(cls, section: Section, on: tuple[str, str, str], command: str) -> Run:
         """Of one check, which has a section and no result."""
@@ -98,10 +105,7 @@ class Run:
 
     @classmethod
     def merged(cls, runs: Sequence[Run]) -> Run:
-        return cls(
-            [result for run in runs for result in run.results],
-            [case for run in runs for case in run.not_run],
-            [section for run in runs for section in run.sections],
-            [check for run in runs for check in run.checks],
-            max((run.created for run in runs), default=_now()),
-        )
+        whole = cls(created=max((run.created for run in runs), default=_now()))
+        for run in runs:
+            whole.extend(run)
+        return whole

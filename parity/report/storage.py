@@ -7,7 +7,6 @@ import os
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
-from pathlib import Path
 from typing import Any, TypeVar
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
@@ -15,7 +14,8 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError
 from parity.details import with_details
 from parity.errors import UsageError
 from parity.files import write_text
-from parity.report.run import NotRun, Run
+from parity.report.documents import read_document
+from parity.report.run import Run
 from parity.result import Result
 
 FORMAT = "parity-results"
@@ -53,10 +53,8 @@ def save_run(path: str | os.PathLike[str], run: Run) -> None:
     write_text(path, json.dumps(document, allow_nan=False), "the results")
 
 
-def save_results(
-    path: str | os.PathLike[str], results: Sequence[Result], not_run: Sequence[NotRun] = ()
-) -> None:
-    save_run(path, Run(list(results), list(not_run)))
+def save_results(path: str | os.PathLike[str], results: Sequence[Result]) -> None:
+    save_run(path, Run(list(results)))
 
 
 def load_results(path: str | os.PathLike[str]) -> list[Result]:
@@ -65,22 +63,18 @@ def load_results(path: str | os.PathLike[str]) -> list[Result]:
 
 
 def load_run(path: str | os.PathLike[str]) -> Run:
+    what, remedy = "a file of parity results", "Name another file, or run the comparison again."
+    document = read_document(path, FORMAT, VERSION, what, remedy)
+    return record_in(path, Run, {"results": None, **document}, remedy)
+
+
+def record_in(
+    path: str | os.PathLike[str], kind: type[_Record], document: Any, remedy: str
+) -> _Record:
+    """The record in a document that was read from that file."""
     try:
-        document = json.loads(Path(path).read_bytes())
-    except OSError as error:
-        raise UsageError(f"Cannot read the results in {path}: {error.strerror}.") from None
-    except ValueError as error:
-        raise UsageError(f"{path} is not whole JSON ({error}). Run the comparison again.") from None
-    if not isinstance(document, dict) or document.get("format") != FORMAT:
-        raise UsageError(f"{path} is not a file of parity results.")
-    if document.get("version") not in range(1, VERSION + 1):
-        raise UsageError(
-            f"{path} has format version {document.get('version')}, and this parity reads up to "
-            f"version {VERSION}. Upgrade parity."
-        )
-    try:
-        return from_plain(Run, {"results": None, **document})
+        return from_plain(kind, document)
     except ValidationError as error:
         first = error.errors()[0]
         place = ".".join(map(str, first["loc"][1:]))
-        raise UsageError(f"{path} is damaged at {place}: {first['msg']}.") from None
+        raise UsageError(f"{path} is damaged at {place}: {first['msg']}. {remedy}") from None

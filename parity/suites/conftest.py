@@ -1,26 +1,33 @@
 """Parametrises the suites over the declared ports."""
 
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import pytest
 
+from parity import process
 from parity.attention import summary
 from parity.emulation.emulating import emulating_if
 from parity.errors import ParityError
 from parity.fuzzing.pins import folder_of, pins_in
 from parity.harness.cases import Case, Settings
-from parity.harness.selection import select_cases
 from parity.options import check_profile
-from parity.plugin import OUTCOME, SECTIONS, settings_of
+from parity.plugin import OUTCOME, SECTIONS, cases_of, settings_of
 from parity.report.sections import Section
 from parity.report.storage import to_plain
 from parity.result import Result
 
+_OF_THE_DEVICE = ("test_attention.py", "test_operators.py")
+_TOLD = pytest.StashKey[set[str]]()
+
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "slow: loads a pretrained checkpoint, or is as slow")
+    stack = ExitStack()
+    stack.enter_context(process.dedicated())
+    config.add_cleanup(stack.close)
 
 
 def pytest_ignore_collect(collection_path: Path, config: pytest.Config) -> bool | None:
@@ -33,24 +40,30 @@ def pytest_ignore_collect(collection_path: Path, config: pytest.Config) -> bool 
     return True if selects and collection_path.name == "test_operators.py" else None
 
 
-def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
-    if "case" not in metafunc.fixturenames:
-        return
-    config = metafunc.config
+def pytest_make_collect_report(collector: pytest.Collector) -> pytest.CollectReport | None:
+    """Set up before a suite is imported. What stops them all is told once, by the first."""
+    if not isinstance(collector, pytest.Module):
+        return None
+    config = collector.config
     try:
-        settings_of(config).use_devices()
-        with emulating_if(config.option.parity_emulate):
-            cases = select_cases(
-                config.option.parity_port,
-                config.getini("parity_ports"),
-                config.rootpath,
-                config.option.parity_pretrained,
-            )
+        if collector.path.name in _OF_THE_DEVICE:
+            settings_of(config).use_devices()
+        else:
+            cases_of(config)
     except ParityError as error:
-        raise pytest.Collector.CollectError(str(error)) from None
-    slow = [pytest.mark.slow]
-    marked = [pytest.param(case, id=case.name, marks=slow * case.pretrained) for case in cases]
-    metafunc.parametrize("case", marked)
+        told = config.stash.setdefault(_TOLD, set())
+        if str(error) in told:
+            return pytest.CollectReport(collector.nodeid, "passed", None, [])
+        told.add(str(error))
+        return pytest.CollectReport(collector.nodeid, "failed", str(error), [])
+    return None
+
+
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    if "case" in metafunc.fixturenames:
+        slow, cases = [pytest.mark.slow], cases_of(metafunc.config)
+        marked = [pytest.param(case, id=case.name, marks=slow * case.pretrained) for case in cases]
+        metafunc.parametrize("case", marked)
 
 
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:

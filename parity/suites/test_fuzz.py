@@ -2,7 +2,6 @@
 
 import pytest
 
-from parity import reproducing
 from parity.errors import ParityError
 from parity.fuzzing.pins import folder_of
 from parity.fuzzing.sections import first_comparison, fuzz_section
@@ -36,11 +35,7 @@ def test_other_configs_and_inputs_agree(case, request, exhibit):
             del request.node.stash[OUTCOME]
             return
         failure = outcome["error"] = str(result)
-        first, replay = first_comparison(result)
-        if replay:
-            names = ("device", "reference-device", "limits")
-            options = reproducing.flags(options_of(config), names)
-            outcome["command"] = reproducing.with_options(replay, options)
+        first, outcome["command"] = first_comparison(result, options_of(config))
         if first is not None:
             outcome["result"] = to_plain(first)
     pytest.fail(failure, pytrace=False)

@@ -1,0 +1,57 @@
+"""A small process that writes the report if pytest dies, as a crash of MindSpore makes it.
+
+It hears of each test as that starts and ends, and imports nothing heavy unless it has to write.
+"""
+
+from __future__ import annotations
+
+import json
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+from parity.errors import ParityError
+from parity.report.tally import Tally, Test
+
+
+class Keeper:
+    def __init__(self, folder: Path, tally: Tally) -> None:
+        self._command = [sys.executable, "-m", __name__, str(folder), json.dumps(tally.asked)]
+        self._process: subprocess.Popen[bytes] | None = None
+
+    def tell(self, name: tuple[str, str], test: Test) -> None:
+        """How the test stands if pytest dies now."""
+        with suppress(OSError):  # the run can do without its keeper
+            self._process = self._process or subprocess.Popen(
+                self._command, stdin=subprocess.PIPE, start_new_session=True
+            )
+            assert self._process.stdin
+            self._process.stdin.write(json.dumps([name, vars(test)]).encode() + b"\n")
+            self._process.stdin.flush()
+
+    def dismiss(self) -> None:
+        if self._process:
+            self._process.kill()
+            self._process.communicate()
+
+
+def _keep(folder: str, asked: str) -> str:
+    tally = Tally(json.loads(asked))
+    for line in sys.stdin.buffer:
+        with suppress(ValueError):  # the last may be cut off
+            name, test = json.loads(line)
+            tally.by_name[tuple(name)] = Test(**test)
+    from parity.report.run import CUT_SHORT, NotRun
+    from parity.report.saving import publish
+
+    run = tally.run()
+    run.not_run.append(NotRun("pytest", CUT_SHORT))
+    try:
+        return f"pytest has died. These hold the tests that had finished.\n{publish(folder, run)}"
+    except ParityError as error:
+        return str(error)
+
+
+if __name__ == "__main__":
+    print(f"\nparity: {_keep(*sys.argv[1:])}", file=sys.stderr)
