@@ -1,15 +1,17 @@
 """Working on large arrays: a cache's worth at a time, and while the port runs."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache
 from typing import TypeVar
 
 T = TypeVar("T")
+Part = TypeVar("Part")
 
 CHUNK = 1 << 17
 """Elements worked on at a time: few enough for the processor's cache, enough to outweigh Python."""
+_WORTH_SHARING = 4
 
 
 def row_chunks(rows: int, width: int = 1) -> list[slice]:
@@ -20,6 +22,23 @@ def row_chunks(rows: int, width: int = 1) -> list[slice]:
 def meanwhile(work: Callable[[], T]) -> Future[T]:
     """Do this while the port runs. MindSpore leaves a core idle often enough to make it cheap."""
     return _worker(os.getpid()).submit(work)
+
+
+def shared_out(work: Callable[[Part], T], parts: Sequence[Part]) -> list[T]:
+    """``map``, with a second thread's help if there are enough parts and it is free in time."""
+    if len(parts) < _WORTH_SHARING:
+        return list(map(work, parts))
+    waiting, results = enumerate(parts), dict[int, T]()
+
+    def take_turns() -> None:
+        for number, part in waiting:
+            results[number] = work(part)
+
+    helper = meanwhile(take_turns)
+    take_turns()
+    if not helper.cancel():
+        helper.result()
+    return [results[number] for number in range(len(parts))]
 
 
 @cache

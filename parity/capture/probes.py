@@ -8,6 +8,7 @@ from parity.chunks import row_chunks
 from parity.records import Array
 
 PROBES = 64
+_FEW_BYTES = 1 << 16
 _FRACTIONS = np.sort(np.random.default_rng(0).random(PROBES))
 
 
@@ -25,6 +26,8 @@ def identical(first: Array, second: Array) -> bool:
     """Whether two contiguous arrays hold the same bits, NaNs included."""
     if first.dtype != second.dtype or first.size != second.size:
         return False
+    if first.nbytes <= _FEW_BYTES:
+        return first.tobytes() == second.tobytes()
     word = np.uint64 if first.nbytes % 8 == 0 else np.uint8
     ours, theirs = first.reshape(-1).view(word), second.reshape(-1).view(word)
     return all((ours[part] == theirs[part]).all() for part in row_chunks(ours.size))

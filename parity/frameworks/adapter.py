@@ -44,10 +44,8 @@ class Observer(Protocol):
 
 
 def invoke(function: Callable[..., Any], arguments: Arguments) -> Any:
-    return function(
-        *(value for key, value in arguments.items() if isinstance(key, int)),
-        **{key: value for key, value in arguments.items() if isinstance(key, str)},
-    )
+    keywords = {key: value for key, value in arguments.items() if isinstance(key, str)}
+    return function(*[arguments[key] for key in arguments if key not in keywords], **keywords)
 
 
 class Adapter(ABC):
@@ -77,6 +75,10 @@ class Adapter(ABC):
     @abstractmethod
     def to_numpy(self, tensor: Any) -> Array:
         """The tensor's values, which may share its memory. Half precision becomes float32."""
+
+    def glance(self, tensor: Any) -> Array:
+        """The same with no copy where one can be spared. It may be read-only and strided."""
+        return self.to_numpy(tensor)
 
     @abstractmethod
     def from_numpy(self, array: Array, dtype: str | None = None) -> Any:
@@ -126,9 +128,11 @@ class Adapter(ABC):
         node = Node(path, type(part), parent, builtin)
         self.parts[node] = part
         prefix = f"{path}." if path else ""
+        inherited = self.framework_attributes()
         attributes: Iterable[tuple[str, Any, bool]] = (
             (name, value, False)
             for name, value in vars(part).items()
+            if name not in inherited
             # MindSpore keeps a cell's initialiser as a lazy tensor, which reading would fill.
             if isinstance(value, self.tensor_type) and not getattr(value, "has_init", False)
         )

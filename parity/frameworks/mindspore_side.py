@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import logging
+import math
 import os
 import re
 import sys
@@ -22,6 +23,7 @@ import numpy as np
 from mindspore import nn, ops
 from mindspore.nn.utils import no_init_parameters
 
+from parity.chunks import CHUNK
 from parity.errors import CheckpointError, DeviceError, ModelError, summarise
 from parity.frameworks import compiling
 from parity.frameworks.adapter import Adapter, Observer
@@ -53,6 +55,11 @@ def to_numpy(tensor: Any) -> Array:
         tensor = tensor.float()
     array: Array = tensor.asnumpy()
     return array.astype(np.float32) if array.dtype == np.float16 else array
+
+
+@cache
+def _name_of(dtype: Any) -> str:
+    return str(dtype).lower()
 
 
 def current_device() -> str:
@@ -228,6 +235,16 @@ def _store(tensor: Any, array: Array) -> None:
         tensor.assign_value(value)
 
 
+class _Lent:
+    """NumPy asks for a method that MindSpore's tensors have under another name."""
+
+    def __init__(self, tensor: Any) -> None:
+        self._tensor = tensor
+
+    def __dlpack__(self, *, stream: None = None) -> Any:
+        return self._tensor.to_dlpack()
+
+
 class MindSporeAdapter(Adapter):
     side = "port"
     package = "mindspore"
@@ -261,14 +278,22 @@ class MindSporeAdapter(Adapter):
     def to_numpy(self, tensor: Any) -> Array:
         return to_numpy(tensor)
 
+    def glance(self, tensor: Any) -> Array:
+        """``asnumpy`` copies a view, and the result of every ``Dense`` on a sequence is one."""
+        is_plain = type(tensor) is ms.Tensor and tensor.dtype == ms.float32 and not tensor.has_init
+        if not is_plain or math.prod(tensor.shape) < CHUNK or self.device != "cpu":
+            return to_numpy(tensor)
+        self.wait()
+        return np.from_dlpack(_Lent(tensor))
+
     def from_numpy(self, array: Array, dtype: str | None = None) -> Any:
         tensor = ms.Tensor.from_numpy(np.array(array, order="C"))
-        if dtype is None or dtype == array.dtype.name:
+        if dtype is None or dtype == _name_of(array.dtype):
             return tensor
         return tensor.astype(getattr(ms, "bool_" if dtype == "bool" else dtype))
 
     def dtype_of(self, tensor: Any) -> str:
-        return str(tensor.dtype).lower()
+        return _name_of(tensor.dtype)
 
     def overwrite(self, weight: Weight, array: Array) -> None:
         _store(self.tensors[weight], array)

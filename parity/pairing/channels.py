@@ -6,6 +6,7 @@ weights say which channel is which.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
@@ -62,7 +63,7 @@ def joined(values: Sequence[Value], axis: int = -1, places: Array | None = None)
 
 def broadcast(value: Value, shape: Shape, hidden: Array | None) -> Iterator[Value]:
     """The value repeated over a batch, or its one distinct sample, as position ids may be."""
-    if value.size == np.prod(shape):
+    if value.size == math.prod(shape):
         return
     if _spreads(value.shape, shape):
         yield _derived([value], lambda arrays: np.broadcast_to(arrays[0], shape), shape, hidden)

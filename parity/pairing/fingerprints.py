@@ -13,7 +13,7 @@ from operator import xor
 
 import numpy as np
 
-from parity.chunks import CHUNK, row_chunks
+from parity.chunks import CHUNK, row_chunks, shared_out
 from parity.precision.formats import rounded
 from parity.records import Array, Weight
 
@@ -67,7 +67,7 @@ def _hash_whole(bits: Array) -> tuple[int, int]:
     def fold(part: slice) -> tuple[int, int]:  # so many numbers differ enough without mixing
         return int(bits[part].sum(dtype=np.uint32)), int(np.bitwise_xor.reduce(bits[part]))
 
-    sums, parities = zip(*map(fold, row_chunks(bits.size)), strict=True)
+    sums, parities = zip(*shared_out(fold, row_chunks(bits.size)), strict=True)
     return sum(sums) % 2**32, reduce(xor, parities)
 
 
@@ -76,7 +76,7 @@ def _hash_lines(bits: Array) -> tuple[Array, ...]:
         halves = (bits[rows], _mix(bits[rows]))
         return [np.stack([h.sum(axis, dtype=np.uint32) for h in halves], 1) for axis in (1, 0)]
 
-    rows, columns = zip(*map(fold, row_chunks(*bits.shape)), strict=True)
+    rows, columns = zip(*shared_out(fold, row_chunks(*bits.shape)), strict=True)
     sums = np.concatenate(rows), reduce(np.add, columns)
     return tuple(halves.view(np.uint64).ravel() for halves in sums)
 

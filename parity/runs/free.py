@@ -104,7 +104,7 @@ class _Watcher:
         for site in frame.outputs if frame else ():
             view, tensor = site.view, tensors.get(site.slot)
             if view and tensor is not None and tuple(tensor.shape) == view.layout.shape:
-                self._gauge.note(site, partial(self._port.to_numpy, tensor))
+                self._gauge.note(site, partial(self._port.glance, tensor))
         return result
 
     def abandon(self) -> None:

@@ -64,12 +64,14 @@ class Probe:
 
     def error(self, treatment: Treatment | None = None) -> Measurement | None:
         """None if it is within the limit."""
-        ours, due, limit = self.attempt(treatment), self.due(), self.limit
-        theirs = due.load()
-        if np.abs(ours - theirs).max() <= limit.value * np.abs(theirs).mean():
+        ours, due = self.attempt(treatment), self.due()
+        if self.is_plainly_right(ours, due.load()):
             return None
         found = measure(ours, due)
-        return None if limit.admits(found) else found
+        return None if self.limit.admits(found) else found
+
+    def is_plainly_right(self, ours: Array, theirs: Array) -> bool:
+        return bool(np.abs(ours - theirs).max() <= self.limit.value * np.abs(theirs).mean())
 
     @property
     def _views(self) -> tuple[View, View]:
@@ -92,12 +94,28 @@ def failed_probes(
         is_remade = made.item.is_remade or (made.view and made.view.value.is_remade)
         if is_remade and not _is_norm(call):
             continue  # either side may finish the activation outside it
-        for spread in spreads_for(call):
-            probe = Probe(bench, reference, frame, call, _shape(frame, call), spread)
+        shape = _shape(frame, call)
+        probes = [Probe(bench, reference, frame, call, shape, each) for each in spreads_for(call)]
+        for probe in () if _pass_together(probes) else probes:
             if found := _failure(probe):
                 failed.add(frame.node)
                 yield probe, found
                 break
+
+
+def _pass_together(probes: list[Probe]) -> bool:
+    """A call of the port costs far more than so few numbers do, so they go in as one batch."""
+    first = probes[0]
+    port, site = first.bench.port, first.frame.inputs[0]
+    if not site.view or first.shape == site.view.value.shape or first.shape[0] > _SHORT:
+        return False
+    batch = port.from_numpy(np.concatenate([probe.given for probe in probes]), site.dtype)
+    try:
+        dues = [probe.due().load() for probe in probes]
+        found = port.to_numpy(invoke(port.parts[first.frame.node], {site.slot[0]: batch}))
+        return all(map(first.is_plainly_right, found.reshape(len(dues), *first.shape), dues))
+    except Exception:  # each is tried alone next
+        return False
 
 
 def _failure(probe: Probe) -> Measurement | None:
