@@ -58,7 +58,7 @@ class _Isolation:
         if frame.anchor:
             self._take(frame, frame.anchor)
             if frame.anchor.binding:
-                self._expect_inputs(frame.anchor, principal)
+                self._expect_inputs(frame.anchor, sightings)
         frame.arguments = dict(self._replace(arguments, sightings))
         return frame.arguments
 
@@ -89,7 +89,7 @@ class _Isolation:
         sightings = [
             self._checker.see(frame, side, slot, tensor, array)
             for slot, tensor in trees.leaves(tree, self._port.tensor_type)
-            if (array := np.asarray(self._port.to_numpy(tensor), order="C")).size
+            if (array := np.asarray(self._port.glance(tensor), order="C")).size
         ]
         sites = frame.inputs if side == "input" else frame.outputs
         sites += [seen.site for seen in sightings]
@@ -117,6 +117,10 @@ class _Isolation:
     def _expect_inputs(self, anchor: Anchor, sightings: list[Sighting]) -> None:
         everything = list(anchor.calls[0].inputs.values())
         values = data(everything) or everything
+        if with_states := _with_states(anchor.calls[0], sightings):
+            sightings, values = with_states
+        else:
+            sightings = _principal(sightings)
         if len(sightings) == 1 and len({value.content for value in values}) == 1:
             values = values[:1]
         if len(values) == len(sightings):
@@ -203,7 +207,7 @@ class _Isolation:
                 # Or the port's next cast there and back would make another tensor of it.
                 seen.replacement = narrowed(seen.replacement, limits.dtype)
             new = port.from_numpy(seen.replacement, dtype)
-            kept_whole = dtype == seen.replacement.dtype.name
+            kept_whole = dtype == "float32" and seen.replacement.dtype == np.float32
             self._checker.replaced(seen, seen.replacement if kept_whole else port.to_numpy(new))
             shared = site.is_shared(self.trace.plan.overwrite) and not widen
             if not (shared and port.rebind(seen.tensor, new)):
@@ -217,6 +221,17 @@ def _width(result: Any, kind: type) -> int | None:
         return 0
     is_flat = type(result) is tuple and all(m is None or isinstance(m, kind) for m in result)
     return len(result) or None if is_flat else None
+
+
+def _with_states(call: Call, given: list[Sighting]) -> tuple[list[Sighting], list[Value]] | None:
+    """A recurrent step's inputs. A state of zeros looks like a mask, but has a result's shape."""
+    made = {value.shape for value in data(call.outputs.values())}
+    ours = [s for s in given if s.item.is_data or (s.item.floating and s.item.shape in made)]
+    theirs = [v for v in call.inputs.values() if v.floating and (not v.is_mask or v.shape in made)]
+    flat = [seen.array for seen in ours if seen.item.mask]
+    flat += [value.load() for value in theirs if value.is_mask]
+    is_alike = [seen.item.shape for seen in ours] == [value.shape for value in theirs]
+    return (ours, theirs) if flat and is_alike and not any(map(np.ptp, flat)) else None
 
 
 def _principal(sightings: list[Sighting]) -> list[Sighting]:

@@ -180,12 +180,13 @@ def factor(scene: Scene) -> Iterator[Mistake]:
         def scaled(value: float, step: Step = step) -> dict[Step, Array]:
             return {step: step.value * np.float32(value)}
 
-        if not math.isnan(ours := scene.fit(scaled, [1.0])) and ours:
-            what = (
-                "result"
-                if step is scene.target or not step.module
-                else f"{step.module.name} result"
-            )
+        is_own = step is scene.target or not step.module
+        what = f"{step.module.name} result" if step.module and not is_own else "result"
+        if scene.reproduces(scaled(0)):  # then any small factor fits
+            if not is_own:
+                evidence = f"It has zeros, or nothing, where the reference has the {what}."
+                yield Mistake("wiring", evidence, "Check which variable goes there.", scaled(0))
+        elif not math.isnan(ours := scene.fit(scaled, [1.0])):
             evidence = f"Its {what} is the reference's times {ratio(ours)}."
             yield Mistake(_cause(scene, step), evidence, "Check the factor there.", scaled(ours))
 
