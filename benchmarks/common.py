@@ -10,6 +10,7 @@ import torch
 from transformers import BertConfig
 
 import parity
+from parity import trees
 from parity.harness.cases import Case
 from parity_models import bert, gpt2
 
@@ -41,13 +42,19 @@ class Pair:
         reference, port, inputs = Case(declared, pretrained).build()
         return cls(reference.eval(), port, inputs, declared.limits)
 
-    def bare(self, port_passes=2):
-        """The floor: one pass of the reference and two of the port."""
+    def run_reference(self):
         with torch.no_grad():
             self.reference(**{name: torch.tensor(x) for name, x in self.inputs.items()})
+
+    def run_port(self):
+        result = self.port(**{name: ms.Tensor(x) for name, x in self.inputs.items()})
+        trees.leaves(result, ms.Tensor)[-1][1].asnumpy()
+
+    def bare(self, port_passes=2):
+        """The floor: one pass of the reference and two of the port."""
+        self.run_reference()
         for _ in range(port_passes):
-            result = self.port(**{name: ms.Tensor(x) for name, x in self.inputs.items()})
-            (result[-1] if isinstance(result, tuple) else result).asnumpy()
+            self.run_port()
 
     def compare(self):
         return parity.compare(self.reference, self.port, self.inputs, limits=self.limits)
