@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -66,24 +66,12 @@ class Transfer:
         keep_names: bool = False,
     ) -> None:
         from parity.frameworks.mindspore_side import MindSporeAdapter
-        from parity.frameworks.torch_side import TorchAdapter
 
         require_models(reference, port)
-        theirs, ours = TorchAdapter(reference), MindSporeAdapter(port)
-        self._theirs, self._ours = theirs, ours
+        self._ours = ours = MindSporeAdapter(port)
         given = WeightMapping.of(rules)
-        forced = _forced(given, theirs, ours)
-        unruled = [entry.name for entry in ours.entries if entry not in forced]
-        if inputs is None and any(e.trainable for e in ours.entries if e not in forced):
-            raise UsageError(
-                f"No rule covers {some(unruled)}. Give load_weights inputs that both models "
-                "take, so that it can find the rest by running them."
-            )
-        if inputs is None:
-            _require_same_heads(reference, theirs, forced)
-            found = Finding({entry: forced.get(entry, KEEP) for entry in ours.entries})
-        else:
-            found = _find(theirs, ours, inputs, forced, keep_names)
+        theirs, forced, found = _best_attempt(reference, ours, inputs, given, keep_names)
+        self._theirs = theirs
         self._sources = found.sources
         read = {name for source in found.sources.values() for name in source.names}
         unused = [e.name for e in theirs.entries if e.floating and e.name not in read]
@@ -126,6 +114,55 @@ class Transfer:
         self._ours.load(((e, make(source)) for e, source in sources.items()), theirs.memory())
 
 
+class _Attempt(NamedTuple):
+    theirs: TorchAdapter
+    forced: dict[Entry, Source]
+    found: Finding
+
+
+def _best_attempt(
+    reference: Any,
+    ours: MindSporeAdapter,
+    inputs: Inputs | None,
+    given: WeightMapping,
+    keep_names: bool,
+) -> _Attempt:
+    """Where torch computes a weight, the port holds either what it is made of or the result."""
+    from parity.frameworks.parametrized import folded, foldings
+    from parity.frameworks.torch_side import TorchAdapter
+
+    read = {n for source in given.for_port(_by_name(ours.entries)).values() for n in source.names}
+    attempts, errors = [], []
+    for weights in foldings(reference, (entry.size for entry in ours.entries), read):
+        try:
+            with folded(weights):
+                theirs = TorchAdapter(reference)
+                forced = _forced(given, theirs, ours)
+                if inputs is None:
+                    return _Attempt(theirs, forced, _by_rules(theirs, ours, forced))
+                found = _find(theirs, ours, inputs, forced, keep_names)
+        except CheckpointError as error:
+            errors.append(error)
+            continue
+        attempts.append(_Attempt(theirs, forced, found))
+        if found.agrees:
+            return attempts[-1]
+    if not attempts:
+        raise errors[0]
+    return attempts[0]
+
+
+def _by_rules(theirs: TorchAdapter, ours: MindSporeAdapter, forced: dict[Entry, Source]) -> Finding:
+    unruled = [entry for entry in ours.entries if entry not in forced]
+    if any(entry.trainable for entry in unruled):
+        raise UsageError(
+            f"No rule covers {some(entry.name for entry in unruled)}. Give load_weights inputs "
+            "that both models take, so that it can find the rest by running them."
+        )
+    _require_same_heads(theirs, forced)
+    return Finding({entry: forced.get(entry, KEEP) for entry in ours.entries})
+
+
 def _find(
     theirs: TorchAdapter,
     ours: MindSporeAdapter,
@@ -153,9 +190,9 @@ def _find(
     return found
 
 
-def _require_same_heads(model: Any, theirs: TorchAdapter, forced: dict[Entry, Source]) -> None:
+def _require_same_heads(theirs: TorchAdapter, forced: dict[Entry, Source]) -> None:
     """Without inputs, only the config can show that a mapping was made for another model."""
-    config = getattr(model, "config", None)
+    config = getattr(theirs.model, "config", None)
     heads = Heads.of(config.to_dict() if config is not None and is_config(config) else {})
     sources = {entry.name: source for entry, source in forced.items()}
     for name, words in heads.misfits(sources, {e.name: e.shape for e in theirs.entries}).items():

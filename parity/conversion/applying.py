@@ -126,10 +126,10 @@ def _filled(fill: Fill, shape: Shape, dtype: str) -> Array:
 class _Join:
     def __init__(self, source: Source, tensors: Tensors, dtype: str) -> None:
         self._source, self._dtype = source, dtype
-        self._spans = source.shares or (1,) * len(source.parts)
+        self._cuts = source.cuts()
         self._blocks = {
-            place: grouped(_after(part.steps, tensors[part.name].read()), source.groups, span)
-            for place, (part, span) in enumerate(zip(source.parts, self._spans, strict=True))
+            place: grouped(_after(part.steps, tensors[part.name].read()), source.groups, cut.span)
+            for place, (part, cut) in enumerate(self._cuts)
             if isinstance(part, Term)
         }
         self._groups, _, _, *self._rest = self._blocks[min(self._blocks)].shape
@@ -151,12 +151,10 @@ class _Join:
         """Some of the joined weight. If it is to be transposed, its memory already is."""
         blocks = {place: block[groups][..., columns] for place, block in self._blocks.items()}
         count, _, rows, *rest = blocks[min(blocks)].shape
-        shares = sum(self._spans)
-        shape = (count * shares * rows, *rest)
+        shape = (count * self._cuts[0][1].of * rows, *rest)
         joined = np.empty(shape, carrier(self._dtype), "F" if self._is_turned else "C")
-        for place, part in enumerate(self._source.parts):
-            first = sum(self._spans[:place])
-            room = grouped(joined, count, shares)[:, first : first + self._spans[place]]
+        for place, (part, cut) in enumerate(self._cuts):
+            room = _shares(replace(cut, groups=count), joined)
             if isinstance(part, Fill):
                 room[...] = _filled(part, (), self._dtype)
             else:

@@ -14,8 +14,13 @@ from parity.conversion.sizes import plainly_fit
 from parity.conversion.tensors import FLOATS, Tensor, Tensors, main_dtype
 from parity.errors import CheckpointError
 from parity.migration.sources import KEEP, Source
+from parity.migration.spellings import hooked
 from parity.migration.templates import template
 from parity.wording import some
+
+
+class ComputedWeightError(CheckpointError):
+    """The port holds the result of a parametrization, such as weight norm."""
 
 
 @dataclass(frozen=True)
@@ -88,6 +93,15 @@ class Forward:
 
     def require_complete(self) -> None:
         name, port = self.checkpoint.name, self.models.port
+        stored = set(map(hooked, self.checkpoint.tensors))
+        made_of = {key.rpartition("_")[0] for key in stored if key.endswith(("_g", "_orig"))}
+        if computed := list(find_keys(made_of, self.absent)):
+            raise ComputedWeightError(
+                f"The port holds {some(computed)}, which torch computes from other weights of "
+                f"{name}, and a conversion only moves numbers. Load the port with "
+                "parity.load_weights and save it with mindspore.save_checkpoint, or remove the "
+                "parametrization from the reference and save that again."
+            )
         if self.absent or not self.origin.keys:
             left_out = self.origin.left_out
             others = f" No rule reads its {some(left_out, 3)}." if left_out else ""
@@ -110,7 +124,6 @@ class Forward:
                 f"{f'So it is with {some(wrong[1:], 3)}. ' * (len(wrong) > 1)}Correct the rules, "
                 "or give the right config with --config."
             )
-
         self.require_active_rules()
         if self.unplaced:
             reference = self.models.reference

@@ -46,11 +46,10 @@ def _reversal(sources: Mapping[str, Source], port: Tensors) -> Reversal:
 
 
 def _pieces(name: str, holder: str, source: Source) -> Iterator[Piece]:
-    spans = source.shares or (1,) * len(source.parts)
-    for place, part in enumerate(source.parts):
+    cuts = source.cuts()
+    for part, cut in cuts:
         if isinstance(part, Term) and part.name == name:
-            cut = Part(sum(spans[:place]), sum(spans), spans[place], source.groups)
-            yield Term(holder, (*_undone(source.steps), cut) if len(spans) > 1 else ()), part.steps
+            yield Term(holder, (*_undone(source.steps), cut) if cuts[1:] else ()), part.steps
 
 
 def _undone(steps: tuple[Step, ...]) -> tuple[Step, ...]:

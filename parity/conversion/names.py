@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 from parity.conversion.tensors import Tensor
+from parity.migration.spellings import hooked, parametrized
 from parity.migration.templates import template
 
 _OLD_NORM = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
@@ -93,7 +94,7 @@ def numbers_named(config: Any, words: re.Pattern[str]) -> set[int]:
 def _spellings(key: str, heads: Iterable[str]) -> Iterator[tuple[tuple[str, str], str]]:
     """The names that a key may stand for, each with the prefix removed and the one added."""
     modern = (key.removesuffix(old) + new for old, new in _OLD_NORM.items() if key.endswith(old))
-    for name in (key, *modern):
+    for name in dict.fromkeys((key, *modern, hooked(key), parametrized(key))):
         for start in (0, *(dot.end() for dot in re.finditer(r"\.", name))):
             yield (name[:start], ""), name[start:]
         yield from ((("", head), head + name) for head in heads)

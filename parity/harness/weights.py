@@ -45,13 +45,17 @@ def compare_weights(
         excuse: Its ``weights`` may be missing or unused.
     """
     from parity.comparison import require_models
-    from parity.frameworks import mindspore_weights, torch_weights
+    from parity.frameworks import mindspore_weights, parametrized, torch_weights
 
     require_models(reference, port)
-    theirs, ours = torch_weights.inventory(reference), mindspore_weights.inventory(port)
-    given, rules = theirs.under_all_names(), WeightMapping.of(mapping)
+    ours = mindspore_weights.inventory(port)
+    ruled = WeightMapping.of(mapping).for_port([*ours.aliases, *ours.tensors])
+    wanted = {*(ours.tensors.keys() - ruled), *(n for rule in ruled.values() for n in rule.names)}
+    with parametrized.folded([w for w in parametrized.computed_in(reference) if w.name in wanted]):
+        theirs = torch_weights.inventory(reference)
+    given = theirs.under_all_names()
     sources = {path: Source((Term(path),)) for path in ours.tensors if path in given}
-    for path, source in rules.for_port([*ours.aliases, *ours.tensors]).items():
+    for path, source in ruled.items():
         sources[ours.aliases.get(path, path)] = source
     fill_dtype, unset = main_dtype(given.values()), mindspore_weights.without_values(port)
     expected, found = {}, []

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,6 +29,8 @@ class Flow:
     head: int = 0
     """For attention's scores, the size of a head."""
     behind: int = 0
+    is_static: bool = False
+    """It is made of several weights and nothing else, as a weight-normed matrix is."""
     weight: Entry | None = None
     """Set if it is made of this weight alone."""
     activation: Activation | None = None
@@ -61,12 +62,12 @@ class AttentionWatcher:
         is_learnt = any(source.weight and source.weight.trainable for source in flows)
         is_table = tensors[0].ndim > 2 and min(tensor.numel() for tensor in tensors) > 1
         if bool(first) != bool(second) and (first | second).bit_count() <= 3:
-            for use in self._uses_in(first | second) if is_table and not is_learnt else ():
+            for use in self._survey.uses_in(first | second) if is_table and not is_learnt else ():
                 self._turned[use] |= {tensors[0].shape[-1], 2 * tensors[0].shape[-1]}
 
     def _attend(self, scored: int, head: int, keys: int) -> bool:
         """Whether the scores have any effect. They have none if every key is the same."""
-        uses = [use for use in self._uses_in(scored) if use.role != "table" and use.shape]
+        uses = [use for use in self._survey.uses_in(scored) if use.role != "table" and use.shape]
         uses = [use for use in uses if use.shape[0] % head == 0]
         turned = {rows for use in uses for rows in self._turned[use] if 2 < rows <= head}
         even = {rows for rows in turned if rows % 2 == 0}
@@ -78,12 +79,6 @@ class AttentionWatcher:
         if self._survey.is_idle is None:
             self._survey.is_idle = is_idle
         return not is_idle
-
-    def _uses_in(self, mask: int) -> Iterator[Use]:
-        while mask:
-            use = self._survey.uses[mask.bit_length() - 1]
-            mask ^= use.bit
-            yield use
 
 
 def _repeats(activation: Activation, length: int) -> bool:

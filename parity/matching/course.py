@@ -41,9 +41,11 @@ class Course:
         for entry in self.port.entries:
             for node in entry.owners:
                 self.held[node].append(entry)
-        self.general = across_layers(entry.name for entry in self.port.entries)
+        self.general = {
+            **across_layers(entry.name for entry in self.port.entries),
+            **across_layers(node.path for node in self.port.parts),
+        }
         """The port's weight names and paths, without their layers' numbers."""
-        self.general |= across_layers(node.path for node in self.port.parts)
 
     def kind_of(self, place: Place) -> str:
         return self.general[place[0].path] if place[0] else "outputs"

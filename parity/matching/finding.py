@@ -43,7 +43,7 @@ def find_sources(
             surveyed = survey(probed, feed, padding)
         probes = {entry.name: probed.to_numpy(tensor) for entry, tensor in probed.entries.items()}
     twins = namesakes(port.entries, probed.entries)
-    ranking = Ranking(surveyed, probed.entries, twins if keep_names else {})
+    ranking = Ranking(surveyed, port.entries, probed.entries, twins if keep_names else {})
     port.dtype = port.dtype and running_dtype(port, port.dtype)
     checker = Checker(surveyed, port)
     walk = search(Course(port, feed, probes, forced, ranking, checker))
@@ -67,13 +67,13 @@ def namesakes(ours: Collection[Entry], theirs: Collection[Entry]) -> dict[Entry,
     twins = {}
     for entry in ours:
         alike = endings[tuple(in_torch(entry.name).split(".")[-2:])]
-        found = [
-            (len(n), e) for n, e in alike if e.size == entry.size and are_namesakes(entry.name, n)
-        ]
-        if found:
-            twins[entry] = min(found, key=lambda twin: abs(twin[0] - len(in_torch(entry.name))))[
-                1
-            ].name
+        gaps = {
+            other: abs(len(in_torch(name)) - len(in_torch(entry.name)))
+            for name, other in alike
+            if other.size == entry.size and are_namesakes(entry.name, name)
+        }
+        if gaps:
+            twins[entry] = min(gaps, key=gaps.__getitem__).name
     all_ours = all(entry in twins for entry in ours if entry.trainable)
     all_theirs = {entry.name for entry in theirs if entry.trainable} <= set(twins.values())
     return twins if all_ours or (all_theirs and any(entry.trainable for entry in theirs)) else {}

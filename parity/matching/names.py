@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from typing import Literal
 
 from parity.migration.sources import Source
+from parity.migration.spellings import hooked
 from parity.records import pattern_of
 
 Role = Literal["matrix", "table", "gain", "bias", "mean", "variance"]
@@ -39,6 +40,10 @@ _SYNONYMS = {
     "position": ("pos", "positions", "positional"),
     "class": ("cls",),
     "layer": ("layers",),
+    "student": ("stu", "online"),
+    "teacher": ("tea", "ema", "momentum"),
+    "vision": ("visual", "image", "img"),
+    "text": ("txt",),
 }
 _USUAL = {other: word for word, others in _SYNONYMS.items() for other in others}
 _LEAF = re.compile(r"(?<![^.])(gamma|beta|embedding_table|embedding_weight|moving_\w+)$")
@@ -51,9 +56,10 @@ def vector_role(name: str) -> Role | None:
     return next((role for role, signs in _ROLES.items() if words & signs), None)
 
 
+@lru_cache(maxsize=1 << 15)
 def in_torch(name: str) -> str:
     """With torch's word in place of ``gamma``, ``embedding_table`` and the like."""
-    return _LEAF.sub(lambda leaf: _TORCH_LEAVES.get(leaf[0], "weight"), name)
+    return _LEAF.sub(lambda leaf: _TORCH_LEAVES.get(leaf[0], "weight"), hooked(name))
 
 
 def is_same_name(ours: str, theirs: str) -> bool:
@@ -63,7 +69,9 @@ def is_same_name(ours: str, theirs: str) -> bool:
 
 def are_namesakes(ours: str, theirs: str) -> bool:
     """Whether they are one name, but for a prefix such as a task head adds."""
-    short, long = sorted((in_torch(ours), in_torch(theirs)), key=len)
+    short, long = in_torch(ours), in_torch(theirs)
+    if len(short) > len(long):
+        short, long = long, short
     return long == short or (long.endswith(f".{short}") and short[0].isalpha() and "." in short)
 
 
@@ -80,6 +88,13 @@ def _words(name: str) -> tuple[frozenset[str], frozenset[str]]:
     return own, split(name)
 
 
+@lru_cache(maxsize=1 << 15)
+def tokens(name: str) -> tuple[str, ...]:
+    """Its words and numbers, in order."""
+    return tuple(_USUAL.get(word, word) for word in re.findall(r"[a-z]+|\d+", name.lower()))
+
+
+@lru_cache(maxsize=1 << 15)
 def projection(name: str) -> str | None:
     """``query``, ``key``, ``value``, ``gate``, ``up`` or ``down``, if the name says just one."""
     found = _words(name)[0] & _PROJECTIONS.keys()
@@ -102,13 +117,19 @@ def unlikeness(ours: str, theirs: str) -> float:
     return own + 0.3 * _apart(our_path, their_path)
 
 
+@lru_cache(maxsize=1 << 12)
 def _apart(first: frozenset[str], second: frozenset[str]) -> float:
     shared = sum(0.2 if word.isdigit() else 1 for word in first & second)
     return 1 - shared / max(len(first | second), 1)
 
 
-def across_layers(names: Iterable[str]) -> dict[str, str]:
+def across_layers(names: Iterable[str]) -> Mapping[str, str]:
     """Each name without its layer's number: the first in which it differs from its like."""
+    return _across_layers(tuple(names))
+
+
+@lru_cache(maxsize=8)
+def _across_layers(names: tuple[str, ...]) -> Mapping[str, str]:
     alike = defaultdict(list)
     for name in names:
         alike[pattern_of(name)].append(re.split(r"(\d+)", name))

@@ -5,9 +5,10 @@ Costs only set the order in which candidates run, and decide between those that 
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from parity.errors import CheckpointError
 from parity.matching.arranging import bias_for, followed_by
@@ -17,6 +18,7 @@ from parity.matching.decisions import Option
 from parity.matching.names import Role, across_layers, unlikeness, vector_role
 from parity.matching.roles import is_matrix, is_wide, role_of
 from parity.matching.shapes import fits, squeezed
+from parity.matching.ties import Ties
 from parity.matching.uses import Piece, Survey, Use, union
 from parity.migration.operations import Part
 from parity.migration.sources import KEEP, Fill, Source, Term
@@ -28,6 +30,7 @@ _REACH = 3.5
 """An option that costs this much more than the cheapest is not worth a run."""
 _OUT_OF_REACH = 5
 _NAMESAKE = 0.3
+_OUTWEIGHS_ORDER = 0.6
 
 
 @dataclass(frozen=True)
@@ -88,9 +91,14 @@ class Clues:
 
 class Ranking:
     def __init__(
-        self, survey: Survey, theirs: Collection[Entry], pinned: Mapping[Entry, str]
+        self,
+        survey: Survey,
+        ours: Collection[Entry],
+        theirs: Collection[Entry],
+        pinned: Mapping[Entry, str],
     ) -> None:
         self._survey = survey
+        self._ties = Ties(ours)
         self._pinned = pinned
         self._bundles = Bundles(survey)
         self._shapes = {entry.name: entry.shape for entry in theirs}
@@ -145,7 +153,7 @@ class Ranking:
         """Their values are bundles, or sources that need no arranging."""
         options = list(self._biases(entry, taken, clues))
         if not (clues.is_simple and role_of(entry) == "bias" and any(o.uses for o in options)):
-            options += self._free(entry, taken, clues, read)
+            options += self._untied(entry, list(self._free(entry, taken, clues, read)))
         if not (clues.is_standard and not clues.is_computed and any(o.cost < 3 for o in options)):
             options.append(_fallback(entry, clues))
         options.sort(key=lambda option: option.cost)
@@ -163,25 +171,47 @@ class Ranking:
     ) -> Iterator[Option]:
         is_bare = entry.owners[0].weighted_below and not clues.is_standard
         has_norms = is_bare and any(map(_is_norm, entry.owners[0].walk()))
-        seen = set()
+        seen, reach, role = set(), math.inf, role_of(entry)
         for order, bundle in self.bundles(entry, taken):
             use = bundle.pieces[0].use
             is_repeat = use.entry.name in read and not bundle.uses & taken.uses
             if use.entry.floating != entry.floating or (use.follows and use.entry.name in read):
                 continue
-            is_norm = "norm" in use.entry.owners[0].kind.__name__.lower()
-            cost = 0.4 * order + 2.5 * (is_norm and has_norms) if is_bare else order
-            cost += 1.5 * is_repeat + _type_cost(entry, bundle, clues) + _input_cost(use, clues)
-            if use.role == "bias" and not role_of(entry):  # a norm's gain usually comes first
-                cost += bool(self._gains[use.entry.owners[0]] & ~taken.uses)
-            unlike = min(unlikeness(entry.name, piece.term.name) for piece in bundle.pieces)
-            # Two tables that each side works out for itself may have one size by chance.
-            cost += 3 * (clues.is_computed and not use.entry.trainable and unlike > _NAMESAKE)
-            label = " + ".join(str(piece.term) for piece in bundle.pieces)
+            is_norm = has_norms and "norm" in use.entry.owners[0].kind.__name__.lower()
+            cost = 0.4 * order + 2.5 * is_norm if is_bare else order
             habit = tuple((self._general[p.term.name], p.place) for p in bundle.pieces)
             cost += 1.5 * ((habit, *use.inputs[:1]) in seen)  # the same weight of a later layer
             seen.add((habit, *use.inputs[:1]))
-            yield Option(cost + unlike, bundle, label, habit, bundle.uses, unlike)
+            cost += 1.5 * is_repeat + _input_cost(use, clues)
+            if cost > reach or (cost := cost + _type_cost(entry, bundle, clues)) > reach:
+                continue
+            if use.role == "bias" and not role:  # a norm's gain usually comes first
+                cost += bool(self._gains[use.entry.owners[0]] & ~taken.uses)
+            unlike = min(unlikeness(entry.name, piece.term.name) for piece in bundle.pieces)
+            # Two tables that each side works out for itself may have one size by chance.
+            is_table = not (use.entry.trainable or use.role == "matrix" or clues.is_standard)
+            cost += unlike + 3 * (clues.is_computed and is_table and unlike > _NAMESAKE)
+            label = " + ".join(str(piece.term) for piece in bundle.pieces)
+            reach = min(reach, cost + _REACH)
+            yield Option(cost, bundle, label, habit, bundle.uses, unlike)
+
+    def _untied(self, entry: Entry, options: list[Option]) -> Iterator[Option]:
+        """Between bundles that begin like branches, call order is the last evidence."""
+        branches = defaultdict(list)
+        for option in options:
+            use = option.value.pieces[0].use
+            start = (use.upstream, use.role, option.value.shape, *use.inputs[:1])
+            branches[start].append(option)
+        for alike in branches.values():
+            rivals = [option.value.pieces[0].use.entry for option in alike]
+            favoured = self._ties.favoured(entry, rivals) if rivals[1:] else rivals
+            if favoured == rivals:
+                yield from alike
+                continue
+            for option, rival in zip(alike, rivals, strict=True):
+                least = min(other.cost for other in alike if other.habit == option.habit)
+                cost = least if rival in favoured else option.cost + _OUTWEIGHS_ORDER
+                yield replace(option, cost=cost)
 
     def _biases(self, entry: Entry, taken: Taken, clues: Clues) -> Iterator[Option]:
         role = role_of(entry)

@@ -20,6 +20,7 @@ class Fit:
     reshaped: bool
 
 
+@lru_cache(maxsize=1 << 12)
 def squeezed(shape: Shape) -> Shape:
     return tuple(length for length in shape if length != 1)
 

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import math
 import weakref
+from collections import defaultdict
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from parity import trees
 from parity.capture.inputs import Feed
@@ -19,7 +22,7 @@ from parity.matching.shapes import squeezed
 from parity.matching.uses import Landmark, Piece, Survey, Use, union
 from parity.migration.operations import Part, Squeeze, Transpose
 from parity.migration.sources import Term
-from parity.records import Entry, Moments, Node, Shape
+from parity.records import Array, Entry, Moments, Node, Shape
 
 if TYPE_CHECKING:
     from parity.frameworks.torch_side import TorchAdapter
@@ -27,10 +30,12 @@ if TYPE_CHECKING:
 _ROWS_OUT = {"linear", "lstm", "gru", "rnn_tanh", "rnn_relu", "lstm_cell", "gru_cell"}
 _ROWS_OUT |= {"multi_head_attention_forward"}
 _UNORIENTED = {"einsum", "tensordot", "bilinear", "grouped_mm"}
+_MULTIPLYING = PRODUCTS | _ROWS_OUT | _UNORIENTED
 _SLICING = {"getitem", "split", "chunk", "unbind", "narrow", "select", "tensor_split"}
 _LIKE = {"to", "type_as", "expand_as", "view_as", "reshape_as"}
 """They read only the type or shape of their second tensor."""
 _ADDING = {"add", "radd", "iadd"}
+_MOST_ALIKE = 4
 
 
 def survey(reference: TorchAdapter, feed: Feed, padding: Padding) -> Survey:
@@ -39,6 +44,10 @@ def survey(reference: TorchAdapter, feed: Feed, padding: Padding) -> Survey:
     with reference.operators(tracer.operator, attributes=True):
         result = reference.run(arguments, tracer)
     return tracer.finish(result)
+
+
+def _multiplies(name: str) -> bool:
+    return name.startswith("conv") or name in _MULTIPLYING
 
 
 class _Tracer:
@@ -51,6 +60,7 @@ class _Tracer:
         self._open: list[tuple[list[Activation], dict[Term, Use]]] = []
         self._slices: dict[Use, Slices] = {}
         self._attention = AttentionWatcher(self._survey)
+        self._activations_by_kind: dict[tuple[int, Shape], list[Activation]] = defaultdict(list)
         self._valued = 0
         for entry, tensor in reference.entries.items():
             self._set(tensor, Flow(weight=entry))
@@ -84,9 +94,11 @@ class _Tracer:
             flows[0].origin if len(flows) == 1 else None,
             max((flow.head for flow in flows), default=0),
             union(flow.behind for flow in flows),
+            bool(flows) and all(flow.weight or flow.is_static for flow in flows),
         )
-        if any(flow.weight for flow in flows):
-            self._use(name, tensors, flow, results[0])
+        computed = {} if flow.is_static or not _multiplies(name) else self._computed(tensors)
+        if computed or any(flow.weight for flow in flows):
+            self._use(name, tensors, flow, results[0], computed)
         self._attention.operator(name, tensors, flows, flow)
         for tensor in results:
             if flow.origin and len(flows) == 1:
@@ -126,33 +138,57 @@ class _Tracer:
                 count += 1
         return self._survey
 
-    def _use(self, name: str, tensors: list[Any], flow: Flow, result: Any) -> None:
+    def _computed(self, tensors: list[Any]) -> dict[Use, Any]:
+        """The matrices that were made of several weights, by the weight that gave its shape."""
+        found = {}
+        for tensor in tensors:
+            flow = self._flow(tensor)
+            uses = self._survey.uses_in(flow.upstream * (flow.is_static and tensor.ndim > 1))
+            if alike := [use for use in uses if use.entry.shape == tuple(tensor.shape)]:
+                found[max(alike, key=lambda use: use.entry.trainable)] = tensor
+        return found
+
+    def _promote(self, matrix: Use, tensor: Any, upstream: int, inputs: list[Activation]) -> None:
+        """What a computed matrix is made of acts here, and not where it was put together."""
+        for use in self._survey.uses_in(self._flow(tensor).upstream):
+            if not use.inputs:
+                use.upstream |= upstream & ~self._flow(tensor).upstream
+                use.inputs, use.oriented = inputs, False
+                is_gain = use.entry.trainable and len(squeezed(use.shape)) < 2
+                use.role = "matrix" if use is matrix else "gain" if is_gain else use.role
+
+    def _use(
+        self, name: str, tensors: list[Any], flow: Flow, result: Any, computed: dict[Use, Any]
+    ) -> None:
         weights = [(tensor, entry) for tensor in tensors if (entry := self._flow(tensor).weight)]
-        others = [tensor for tensor in tensors if not self._flow(tensor).weight]
+        made_up = set(map(id, computed.values()))
+        others = [t for t in tensors if not self._flow(t).weight and id(t) not in made_up]
+        upstream = union(self._flow(tensor).upstream for tensor in others)
         for slot, ids in self._given if name == "embedding" and others else ():
             if self._reference.place_in(others[0], ids):
                 self._survey.tables[slot] = weights[0][1].shape[0]
-        convolves = name.startswith("conv")
-        multiplies = convolves or name in PRODUCTS | _ROWS_OUT | _UNORIENTED
-        inputs = self._activations(others)
+        convolves, multiplies = name.startswith("conv"), _multiplies(name)
+        inputs = [] if flow.is_static else self._activations(others)
         for activation in inputs if convolves or name == "batch_norm" else ():
             activation.channels_last = False
-        for given, _ in reversed(self._open):
-            if len(given) == 1 and given[0].upstream == flow.upstream and given[0] not in inputs:
+        for given, _ in () if flow.is_static else reversed(self._open):
+            if len(given) == 1 and given[0].upstream == upstream and given[0] not in inputs:
                 inputs.append(given[0])
         made = self._open[-1][1]
-        uses: list[Use] = []
+        uses = list(computed)
+        for matrix, tensor in computed.items():
+            self._promote(matrix, tensor, upstream, inputs)
         for tensor, entry in weights:
             role = self._role(name, entry, tensor.ndim > 1 and multiplies, uses)
             term, shape, oriented = self._term(name, entry, role, tensor, tensor is tensors[-1])
             if term not in made:
                 bit = 1 << len(self._survey.uses)
-                made[term] = Use(entry, term, shape, role, bit, flow.upstream, inputs, oriented)
+                made[term] = Use(entry, term, shape, role, bit, upstream, inputs, oriented)
                 self._survey.uses.append(made[term])
             uses.append(made[term])
         bits = union(use.bit for use in uses)
         matrices = [use for use in uses if use.role == "matrix"]
-        flow.behind |= flow.upstream * bool(matrices)
+        flow.behind |= upstream * bool(matrices)
         flow.upstream |= bits
         if matrices:
             self._valued |= flow.nearest
@@ -226,11 +262,19 @@ class _Tracer:
             if not flow.activation and not flow.weight and tensor.is_floating_point():
                 array = self._reference.to_numpy(tensor)
                 if array.size and not is_mask(array):
-                    hidden = self._padding.hidden(array.shape)
-                    flow.activation = Activation(array.copy(), hidden, flow.upstream)
+                    flow.activation = self._kept(array, flow.upstream)
                     self._set(tensor, flow)
             found += [flow.activation] if flow.activation else []
         return found
+
+    def _kept(self, array: Array, upstream: int) -> Activation:
+        """Once for branches that each flatten, cast or detach the same tensor."""
+        alike = self._activations_by_kind[upstream, array.shape]
+        for known in alike[-_MOST_ALIKE:]:
+            if known.array.flat[-1] == array.flat[-1] and np.array_equal(known.array, array):
+                return known
+        alike.append(Activation(array.copy(), self._padding.hidden(array.shape), upstream))
+        return alike[-1]
 
     def _tensors(self, tree: Any) -> list[Any]:
         return [tensor for _, tensor in trees.leaves(tree, self._reference.tensor_type)]

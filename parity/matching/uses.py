@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from bisect import bisect_left, bisect_right, insort
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import reduce
 from operator import or_
@@ -98,6 +98,12 @@ class Survey:
     """Whether the first attention had nothing to choose between."""
     results: dict[int, list[Landmark]] = field(default_factory=lambda: defaultdict(list))
     """Every operator's result, by size and in the order of magnitude."""
+
+    def uses_in(self, mask: int) -> Iterator[Use]:
+        while mask:
+            use = self.uses[mask.bit_length() - 1]
+            mask ^= use.bit
+            yield use
 
     def add(self, size: int, landmark: Landmark) -> None:
         if is_telling(landmark.moments):

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Collection, Iterable, Mapping
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,6 +19,7 @@ FORMAT = "parity-mapping"
 VERSION = 1
 
 _KEYS = ("format", "version", "unused", "weights", "saved_as")
+_SETTING = re.compile(r"joins?|groups|shares", re.IGNORECASE)
 _WIDTH = 160
 
 
@@ -112,10 +114,12 @@ class WeightMapping:
         document = read_toml(path, "weight rules", megabytes=16)
         if document.get("format", FORMAT) != FORMAT:
             raise UsageError(f"{path} is not a parity mapping. Check the path.")
-        if document.get("version", VERSION) != VERSION:
+        if not isinstance(version := document.get("version", VERSION), int | float):
+            raise UsageError(f"{path} has version = {version!r}. Write {VERSION}, without quotes.")
+        if version != VERSION:
             raise UsageError(
-                f"{path} has format version {document['version']!r}, and this parity reads version "
-                f"{VERSION}. Upgrade parity."
+                f"{path} has format version {version}, and this parity reads version {VERSION}. "
+                "Upgrade parity."
             )
         for key in document.keys() - _KEYS:
             raise UsageError(
@@ -174,18 +178,10 @@ def _beside(key: str, targets: list[str]) -> list[str]:
     return []
 
 
-def _parse(table: Any, prefix: str = "") -> dict[str, Source]:
-    if not isinstance(table, Mapping) or not all(isinstance(key, str) for key in table):
-        raise UsageError(
-            "Weight rules are a parity.WeightMapping, the path of its file, or a table from the "
-            f"port's weight names to the reference's; this is {table!r:.60}."
-        )
-    rules = {}
-    for name, plain in table.items():
-        key = prefix + name.strip()
-        if isinstance(plain, Mapping) and not plain.keys() & {"join", "groups", "shares"}:
-            rules.update(_parse(plain, f"{key}."))  # TOML reads a.b without quotes as two tables
-            continue
+def _parse(table: Any) -> dict[str, Source]:
+    rules: dict[str, Source] = {}
+    meanings: dict[str, tuple[str, Source]] = {}
+    for key, plain in _flattened(table, ""):
         try:
             rules[key] = plain if isinstance(plain, Source) else Source.parse(plain)
             variables = template(key).variables
@@ -194,7 +190,36 @@ def _parse(table: Any, prefix: str = "") -> dict[str, Source]:
                 raise UsageError("Each variable on one side must also be on the other.")
         except UsageError as error:
             raise UsageError(f"The rule for {key} is wrong. {error}") from None
+        name, source = _example(key, rules[key])
+        if meanings.setdefault(name, (key, source))[1] != source:
+            raise UsageError(
+                f"There are two rules for {meanings[name][0]}, and they differ. Remove one."
+            )
     return rules
+
+
+def _flattened(table: Any, prefix: str) -> Iterator[tuple[str, Any]]:
+    """TOML reads ``a.b`` without quotes as two tables."""
+    if not isinstance(table, Mapping) or not all(isinstance(key, str) for key in table):
+        raise UsageError(
+            "Weight rules are a parity.WeightMapping, the path of its file, or a table from the "
+            f"port's weight names to the reference's; this is {table!r:.60}."
+        )
+    for name, plain in table.items():
+        settings = plain.items() if isinstance(plain, Mapping) else ()
+        is_join = any(
+            _SETTING.fullmatch(str(k)) and not isinstance(v, Mapping) for k, v in settings
+        )
+        if settings and not is_join:
+            yield from _flattened(plain, f"{prefix}{name.strip()}.")
+        else:
+            yield prefix + name.strip(), plain
+
+
+def _example(key: str, rule: Source) -> tuple[str, Source]:
+    """The rule for numbers that no layer has, which is the same whatever letters it uses."""
+    values = {letter: 10 ** (7 + place) for place, letter in enumerate(template(key).letters)}
+    return template(key).fill(values), rule.renamed(lambda name: template(name).fill(values))
 
 
 def _item(key: str, plain: str | dict[str, Any]) -> Any:

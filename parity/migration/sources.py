@@ -89,9 +89,10 @@ class Source:
             yield self.parts[0], array
         elif self.parts:
             joined = undo(self.steps, array)
-            yield from ((part, cut.apply(joined)) for part, cut in self._cuts())
+            yield from ((part, cut.apply(joined)) for part, cut in self.cuts())
 
-    def _cuts(self) -> list[tuple[Term | Fill, Part]]:
+    def cuts(self) -> list[tuple[Term | Fill, Part]]:
+        """Each part, with the step that takes it out of the joined rows."""
         shares = self.shares or (1,) * len(self.parts)
         return [
             (part, Part(sum(shares[:place]), sum(shares), shares[place], self.groups))
@@ -99,7 +100,7 @@ class Source:
         ]
 
     def _join(self, arrays: dict[int, Array]) -> Array:
-        cuts = self._cuts()
+        cuts = self.cuts()
         try:
             blocks = {
                 i: grouped(array, self.groups, cuts[i][1].span) for i, array in arrays.items()
@@ -145,7 +146,7 @@ class Source:
         try:
             join = _Join.model_validate({"join": plain} if isinstance(plain, list) else plain)
         except ValidationError as error:
-            first = error.errors()[0]
+            first = max(error.errors(), key=lambda fault: fault["type"] == "extra_forbidden")
             place = "".join(f"{key}: " for key in first["loc"][:1])
             raise UsageError(
                 f"{place}{first['msg']}. A rule is a name with its steps, a list of them to join, "
@@ -174,9 +175,9 @@ class _Join(BaseModel):
 
 def _parse_part(text: str) -> Term | Fill:
     name, *steps = (piece.strip() for piece in text.split("|"))
-    if "(" not in name:
+    if name and "(" not in name:
         return Term(name, tuple(map(parse_step, steps)))
-    fill, lengths, keywords = parse_call(name)
+    fill, lengths, keywords = parse_call(name) if name else ("", [], {})
     shape = tuple(length for length in lengths if type(length) is int and 0 < length < 1 << 24)
     if fill not in _FILLS or steps or keywords or len(shape) != len(lengths):
         raise UsageError(

@@ -29,7 +29,8 @@ class Template:
             raise UsageError(
                 f"{text!r} is no name. Write a layer's number as {{n}}, {{n+1}} or {{2*n}}."
             )
-        self.variables = {variable for _, variable, _ in self._sums}
+        self.letters = list(dict.fromkeys(variable for _, variable, _ in self._sums))
+        self.variables = set(self.letters)
         self._expression = re.compile(r"(0|[1-9]\d{0,5})".join(map(re.escape, self._texts)))
 
     def match(self, name: str) -> dict[str, int] | None:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from parity.conversion.forward import ComputedWeightError
 from parity.errors import ParityError
 from parity.harness import round_trip
 from parity.harness.sections import config_sections, weights_section
@@ -63,6 +64,8 @@ def test_there_and_back_is_bit_exact(case, weights):
     with tempfile.TemporaryDirectory(prefix="parity-") as folder:
         try:
             faults = list(round_trip.faults(case, found.mapping, Path(folder)))
+        except ComputedWeightError as error:
+            pytest.skip(str(error))
         except ParityError as error:
             faults = [str(error)]
             if not found.is_loaded_by_mapping:
