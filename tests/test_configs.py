@@ -73,7 +73,7 @@ def test_a_config_as_windows_saves_it(tmp_path, encoding):
     [
         ('{\n"model_type": "bert",\n"a": 1,\n}', "not valid JSON.* line [34]"),
         ('{"model_type": "be', "not valid JSON: Unterminated string"),
-        ("", "not valid JSON"),
+        ("", "is empty"),
         ("[1]", r"holds \[1\], not a JSON object"),
         ('{"n_head": 4, "n_head": 8}', "n_head is given twice"),
         ('{"model_type": 3}', "model_type is 3"),

@@ -83,7 +83,7 @@ def test_limits_from_a_file(tmp_path, text):
     [
         (None, "Cannot read the limits"),
         (b"[[limit]\n", "not valid TOML"),
-        (RULE.encode("utf-16"), "saved as UTF-8"),
+        (RULE.encode("utf-16"), "Save it as UTF-8"),
         (b"[limit]\nown = 1\n", r"Start each rule with a line \[\[limit\]\]"),
         (b"[[limits]]\nown = 1\n", "holds 'limits'"),
         (b"[[limit]]\nOwn = 1\n", "limit 1: unknown key 'Own'. Did you mean 'own'"),

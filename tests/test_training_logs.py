@@ -125,7 +125,7 @@ def test_the_first_epoch_is_read_or_given(judge, tmp_path):
 @pytest.mark.parametrize(
     ("text", "words"),
     [
-        ("", "no column"),
+        ("", "is empty"),
         ("step,cost\n1,2\n", "columns are step, cost"),
         ("step,loss\n", "no column|no loss"),
         ("step,loss\n1,high\n", "line 2: loss is 'high'"),

@@ -53,6 +53,7 @@ def run(arguments: argparse.Namespace) -> int:
     from parity.configs.findings import save_fields
     from parity.configs.reading import config_of, locate, read_fields, saved_fields
     from parity.configs.shrinking import shrink
+    from parity.configs.slips import misspelt
     from parity.frameworks.devices import Device
     from parity.harness.routing import UnroutedError, route, vouching
 
@@ -76,6 +77,8 @@ def run(arguments: argparse.Namespace) -> int:
         if arguments.port or not arguments.smoke:
             raise
         print(f"No port owns model_type {config.model_type!r}, so the config is only shrunk.")
+        for name, why in misspelt(written, config).items():
+            print(f"It has {name!r}: {why}.")
         full, values = saved_fields(config), saved_fields(shrink(config))
     else:
         reference = reference_for(port, config, written)

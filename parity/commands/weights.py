@@ -61,7 +61,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _run_ports(arguments: argparse.Namespace) -> int:
     for option in CHECKPOINT_OPTIONS:
-        if getattr(arguments, option.removeprefix("--")):
+        if option != "--emulate" and getattr(arguments, option.removeprefix("--")):
             raise UsageError(
                 f"{option} goes with two checkpoints. Name the reference's and then a .ckpt or "
                 ".safetensors file, or leave it out."

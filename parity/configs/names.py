@@ -73,6 +73,11 @@ def meaning(name: str) -> str:
     return _MEANINGS.get(last, last)
 
 
+def is_known(name: str) -> bool:
+    """Whether it is a usual name of one of the usual fields."""
+    return meaning(name) in _SPELLINGS
+
+
 def meanings(names: Collection[str]) -> dict[str, str]:
     """The meaning of each field of one config."""
     found = {name: meaning(name) for name in names}

@@ -5,20 +5,25 @@ from __future__ import annotations
 import copy
 import inspect
 import json
+import unicodedata
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from os import PathLike
 from pathlib import Path
 from typing import Any
-from warnings import catch_warnings, simplefilter
+from warnings import catch_warnings, simplefilter, warn
 
 from parity.configs.names import spelling
-from parity.errors import ConfigError, summarise
+from parity.configs.slips import misspelt, require_numbers
+from parity.errors import ConfigError, UsageError, summarise
+from parity.files import json_slip, read_bytes
 
 Source = str | PathLike[str]
 Fields = dict[str, Any]
 
 CONFIG_FILE = "config.json"
+
+_MEGABYTES = 32
 
 
 def read_config(source: Source) -> Any:
@@ -26,25 +31,29 @@ def read_config(source: Source) -> Any:
 
     A ``model_type`` that transformers does not know gives a plain ``PretrainedConfig``.
     """
-    return config_of(read_fields(source), source)
+    fields = read_fields(source)
+    config = config_of(fields, source)
+    for name, why in misspelt(fields, config).items():
+        warn(f"{source} has {name!r}: {why}.", stacklevel=2)
+    return config
 
 
 def read_fields(source: Source) -> Fields:
     """The fields as the file spells them."""
     path = locate(source)
     try:
-        fields = json.loads(path.read_bytes(), object_pairs_hook=_object)
-    except OSError as error:
-        raise ConfigError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+        fields = json.loads(read_bytes(path, "config", _MEGABYTES), object_pairs_hook=_object)
+    except UsageError as error:
+        raise ConfigError(str(error)) from None
     except json.JSONDecodeError as error:
-        line = error.doc.split("\n")[error.lineno - 1]
-        near = line[max(0, error.colno - 40) : error.colno + 20].strip()
+        if not error.doc.strip():
+            raise ConfigError(f"{path} is empty. Save or fetch the config again.") from None
+        raise ConfigError(f"{path} is not valid JSON: {json_slip(error)}") from None
+    except UnicodeDecodeError:
         raise ConfigError(
-            f"{path} is not valid JSON: {error.msg.removesuffix(' at')} at line {error.lineno}, "
-            f"column {error.colno}{f', near {near!r}' if near else ''}. Correct it there, or "
-            "fetch the file again if it was cut short."
+            f"{path} is not a JSON config in UTF-8. Give a model's {CONFIG_FILE}, saved as UTF-8."
         ) from None
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise ConfigError(f"{path} is not a JSON config: {error}. Correct the file.") from None
     if not isinstance(fields, dict) or not fields:
         raise ConfigError(
@@ -62,6 +71,11 @@ def config_of(fields: Fields, source: Source, kind: Any = None) -> Any:
     if not isinstance(named, str):
         raise ConfigError(f'{source}: model_type is {named!r}. Make it a name, such as "bert".')
     kind = kind or owner_of(named) or PretrainedConfig
+    if kind is PretrainedConfig and "auto_map" not in fields:
+        plain = unicodedata.normalize("NFKC", named).lower().strip().strip(".")
+        if owner_of(plain):
+            raise ConfigError(f'{source}: model_type is {named!r}. Write it as "{plain}".')
+    require_numbers(fields, kind, source)
     given = copy.deepcopy(fields)
     if kind is not PretrainedConfig:
         given.pop("model_type", None)
@@ -133,18 +147,18 @@ def require_whole_heads(config: Any, source: Source, written: Fields | None = No
 
 
 @contextmanager
-def quietly() -> Iterator[None]:
-    """Silence transformers' remarks on configs that the user did not write."""
+def quietly(bars: bool = True) -> Iterator[None]:
+    """Silence transformers' remarks, and without ``bars`` its progress bars too."""
     from transformers.utils import logging
 
-    verbosity = logging.get_verbosity()
-    logging.set_verbosity(logging.CRITICAL)
-    try:
-        with catch_warnings():
-            simplefilter("ignore")
-            yield
-    finally:
-        logging.set_verbosity(verbosity)
+    with ExitStack() as undo, catch_warnings():
+        simplefilter("ignore")
+        undo.callback(logging.set_verbosity, logging.get_verbosity())
+        logging.set_verbosity(logging.CRITICAL)
+        if not bars and logging.is_progress_bar_enabled():
+            undo.callback(logging.enable_progress_bar)
+            logging.disable_progress_bar()
+        yield
 
 
 def _require_whole_heads(fields: Mapping[str, Any], source: Source) -> None:

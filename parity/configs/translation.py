@@ -74,6 +74,10 @@ def levels_of(config: Any, prefix: str = "") -> dict[str, Level]:
     return levels
 
 
+def values_by_path(levels: Mapping[str, Level]) -> Fields:
+    return {p + name: value for p, level in levels.items() for name, value in level.fields.items()}
+
+
 def translate(
     config: Any,
     kind: type,
@@ -107,11 +111,7 @@ class _Translator:
     ) -> None:
         self.config, self.fixed, self.dtype = config, fixed, dtype
         self.levels = levels_of(config)
-        self.values = {
-            prefix + name: value
-            for prefix, level in self.levels.items()
-            for name, value in level.fields.items()
-        }
+        self.values = values_by_path(self.levels)
         self.renames = {theirs: ours for ours, theirs in renames.items()}
 
     def level(self, kind: type, prefix: str, source: str) -> Translation:

@@ -6,7 +6,7 @@ import copy
 import importlib.util
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -62,25 +62,13 @@ def save_pretrained(model: Any, folder: Path) -> None:
     """With every weight. It changes the model, which must be one that is not used again."""
     model._keys_to_ignore_on_save = None
     model.generation_config = transformers.GenerationConfig()  # a doubtful one stops the saving
-    with _silently():
+    with quietly(bars=False):
         model.save_pretrained(folder)
 
 
 def from_pretrained(kind: Any, folder: Path) -> Any:
-    with _silently():
+    with quietly(bars=False):
         return kind.from_pretrained(folder, dtype="auto")
-
-
-@contextmanager
-def _silently() -> Iterator[None]:
-    bars = transformers.logging.is_progress_bar_enabled()
-    transformers.logging.disable_progress_bar()
-    try:
-        with quietly():
-            yield
-    finally:
-        if bars:
-            transformers.logging.enable_progress_bar()
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from parity.configs.reading import config_of, is_config, is_config_class, read_fields
+from parity.configs.reading import config_of, is_config, is_config_class, quietly, read_fields
 from parity.errors import CheckpointError, summarise
 from parity.frameworks.torch_side import TorchAdapter
 from parity.harness.port import Port
@@ -98,8 +98,6 @@ def load_tokenizer(port: Port, config: Any = None) -> Any:
 
 @contextmanager
 def _fetching(port: Port, what: str) -> Iterator[None]:
-    from transformers.utils import logging
-
     name = port.pretrained
     is_path = not isinstance(name, str) or name.startswith(".") or Path(name).is_absolute()
     if name and is_path and not Path(name).is_dir():
@@ -107,19 +105,12 @@ def _fetching(port: Port, what: str) -> Iterator[None]:
             f"The reference of {port.name!r} cannot load its checkpoint: there is no folder "
             f"{Path(name).resolve()}. Correct pretrained= in the declaration."
         )
-    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
-    logging.set_verbosity_error()
-    if not sys.stderr.isatty():
-        logging.disable_progress_bar()
     try:
-        yield
+        with quietly(bars=sys.stderr.isatty()):
+            yield
     except Exception as error:
         raise CheckpointError(
             f"The reference of {port.name!r} cannot load the {what} of {str(port.pretrained)!r}: "
             f"{summarise(error)}\nCheck the name and the network. On a machine without one, copy "
             "the checkpoint there and give its folder. A smoke run needs only its config.json."
         ) from error
-    finally:
-        logging.set_verbosity(verbosity)
-        if bars:
-            logging.enable_progress_bar()

@@ -72,7 +72,7 @@ class Counterparts:
         if is_config(self.config):
             return plain_fields(self.config)
         if self.config is not None:
-            if not isinstance(self.config, str | PathLike):
+            if not _is_place(self.config):
                 raise UsageError(
                     "config takes a transformers config, a config.json, a folder or a hub name, "
                     f"not {self.config!r:.60}."

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from functools import reduce
 from typing import Any
 
 from parity.configs import effects, rotary
@@ -14,7 +15,8 @@ from parity.configs.findings import Finding, TranslatedConfig, spell
 from parity.configs.names import group, meaning
 from parity.configs.reading import Fields, is_config, saved_fields
 from parity.configs.schema import REQUIRED
-from parity.configs.translation import Target, Translation, levels_of
+from parity.configs.slips import misspelt
+from parity.configs.translation import Target, Translation, levels_of, values_by_path
 from parity.configs.watching import WHOLE, attributes_of
 from parity.errors import ModelError, origin, summarise
 from parity.harness.port import Port
@@ -59,9 +61,7 @@ class _Review:
         self.declared, self.reference, self.written = declared, reference, written
         self.port = port = adopted(declared, reference)
         self.levels = levels_of(port.config)
-        self.values = {
-            p + n: v for p, level in self.levels.items() for n, v in level.fields.items()
-        }
+        self.values = values_by_path(self.levels)
         self.translation: Translation | None = None
         self.targets = [Target(path, v, v, (path,)) for path, v in self.values.items()]
         if needs_translation(port, port.config):
@@ -71,6 +71,8 @@ class _Review:
         for target in self.targets:
             for path in target.origins:
                 self.feeds[path].append(target)
+        part = reduce(lambda f, n: f.get(n) or {}, reference.part.split(".")[:-1], written or {})
+        self.slips = misspelt(part, port.config)
         self.probe = Probe(port)
         self.reads = self.probe.port_reads
 
@@ -124,8 +126,8 @@ class _Review:
         )
 
     def _declared_values(self) -> Fields:
-        levels = levels_of(self.declared.config) if is_config(self.declared.config) else {}
-        return {p + n: v for p, level in levels.items() for n, v in level.fields.items()}
+        config = self.declared.config
+        return values_by_path(levels_of(config)) if is_config(config) else {}
 
     def _finding(
         self, prefix: str, name: str, label: str | None, readers: list[Target], judge: Judge
@@ -140,6 +142,8 @@ class _Review:
         fixed = next((t.value for t in self.targets if t.overrides == path), UNKNOWN)
         if self._is_vouched(value, path, shown):
             error, why = False, _VOUCHED
+        elif path in self.slips:
+            error, why = True, self.slips[path]
         elif lost:
             error, why = True, f"the port never reads its {', '.join(lost)}"
         else:

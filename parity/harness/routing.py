@@ -13,7 +13,7 @@ from parity.configs.effects import harmless
 from parity.configs.findings import TranslatedConfig
 from parity.configs.names import meaning
 from parity.configs.reading import Fields, config_of, is_config, read_fields
-from parity.configs.translation import levels_of
+from parity.configs.translation import levels_of, values_by_path
 from parity.errors import ConfigError, ParityError, suggest
 from parity.harness.ownership import contested, model_types_of
 from parity.harness.port import Port
@@ -99,14 +99,8 @@ def vouching(port: Port, names: Sequence[str], config: Any) -> Port:
     """The declaration with more fields vouched for, as ``--vouch`` gives them."""
     if not names:
         return port
-    levels = levels_of(config).items()
-    values = {p + n: v for p, level in levels for n, v in level.fields.items()}
-    known = {
-        "model_type",
-        "rope_parameters",
-        *values,
-        *(path.rpartition(".")[2] for path in values),
-    }
+    values = values_by_path(levels_of(config))
+    known = {"model_type", "rope_parameters", *values, *(p.rpartition(".")[2] for p in values)}
     for name in set(names) - known - set(config.attribute_map):
         raise ConfigError(f"The config has no field {name!r} to vouch for.{suggest(name, known)}")
     if not isinstance(port.vouch, Mapping):

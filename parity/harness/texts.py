@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from importlib.resources import files
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from parity.configs.rotary import tables_of, type_of
 from parity.errors import UsageError
+from parity.files import read_text
 from parity.harness.port import Text
 from parity.records import Array
 
@@ -56,11 +56,8 @@ def _position_limit(config: Any) -> int:
 
 
 def _samples(text: Text) -> list[str]:
-    source = Path(text.file) if text.file else files("parity_fixtures") / "texts.txt"
-    try:
-        lines = source.read_text("utf-8-sig").splitlines()
-    except (OSError, UnicodeDecodeError) as error:
-        raise UsageError(f"Cannot read {source} as UTF-8 text: {error}") from None
+    source = text.file or str(files("parity_fixtures") / "texts.txt")
+    lines = read_text(source, "texts", megabytes=1).split("\n")
     samples = [line.strip() for line in lines if line.strip()]
     if not 0 < len(samples) <= _MOST_SAMPLES:
         raise UsageError(

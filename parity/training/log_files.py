@@ -12,11 +12,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from parity.errors import UsageError, suggest
+from parity.files import json_slip, read_text
 from parity.training.curves import Curve
-from parity.training.tables import read_text, rows_of
+from parity.training.tables import rows_of
 
-Record = tuple[int, dict[str, Any]]
-"""Its line, and its values by column."""
+Record = tuple[str, dict[str, Any]]
+"""Its place in the file, and its values by column."""
 
 _MEGABYTES = 200
 _TRAIN, _CHECK = "(train|training|tr)", "(eval|evaluation|val|valid|validation|dev)"
@@ -28,7 +29,13 @@ _COLUMNS = {
     "rate": ("(train_)?(lr|learning_?rate)",),
     "split": ("split|phase|mode|stage",),
 }
-_PRINTED = re.compile(r"epoch: *(?P<epoch>\d+) +step: *(?P<step>\d+), loss is (?P<loss>[^\s,]+)")
+_PRINTED = re.compile(
+    r"epoch[\s:=\[]*(?P<epoch>\d+(\.\d+)?)\b[\W\d]*?step[\s:=\[]*(?P<step>\d+)\b[\W\d]*?"
+    r"loss(\s+is|\s*[:=])\s*(?P<loss>[^\s,;|]+)",
+    re.IGNORECASE,
+)
+_COLOUR = re.compile(r"\x1b\[[\d;]*[A-Za-z]")
+_TAGS = ("tag", "key", "metric", "metric_name", "name")
 _GROUPED = r"-?[1-9]\d{0,2}(,\d{3})+(\.\d+)?"
 _BLANK = (None, "", "-", "none", "null", "n/a", "na")
 
@@ -46,7 +53,9 @@ class Log:
 
 
 def read_log(path: str | os.PathLike[str], column: str | None = None) -> Log:
-    records = list(_records(read_text(path, "loss log", _MEGABYTES), path, column))
+    if not (text := _COLOUR.sub("", read_text(path, "loss log", _MEGABYTES))).strip():
+        raise UsageError(f"{path} is empty. Check that the run logged its losses there.")
+    records = _by_tag(list(_records(text, path, column)))
     names = list({name: None for _, record in records for name in record})
     roles = {role: _find(names, patterns) for role, patterns in _COLUMNS.items()}
     roles["loss"] = _plain(column) if column else roles["loss"]
@@ -67,18 +76,18 @@ def read_log(path: str | os.PathLike[str], column: str | None = None) -> Log:
     log, epochs = Log(), dict[int, float]()
     step = before = repeats = 0
     last_epoch = None
-    for line, record in records:
+    for place, record in records:
         given = {role: record.get(name or "") for role, name in roles.items()}
         if re.fullmatch(f"{_CHECK}|test", str(given.pop("split")).lower()):
             given["validation"], given["loss"] = given["loss"], None
         row = {
-            role: _number(value, marks[role], f"{path}, line {line}: {roles[role]}")
+            role: _number(value, marks[role], f"{path}, {place}: {roles[role]}")
             for role, value in given.items()
             if (value.lower() if isinstance(value, str) else value) not in _BLANK
         }
         if "step" in row:
             if not float(row["step"]).is_integer():
-                raise UsageError(f"{path}, line {line}: the step {row['step']} is no whole number.")
+                raise UsageError(f"{path}, {place}: the step {row['step']} is no whole number.")
             is_new_epoch = last_epoch is not None and row.get("epoch", last_epoch) > last_epoch
             if "loss" in row and is_new_epoch and before + row["step"] <= step:
                 before = step + (0 in log.curve.losses)  # it counts its steps anew in each epoch
@@ -123,12 +132,12 @@ def _find(names: list[str], patterns: tuple[str, ...]) -> str | None:
 def _records(text: str, path: object, column: str | None) -> Iterator[Record]:
     lines = [(n, line.strip()) for n, line in enumerate(text.split("\n"), 1) if line.strip()]
     if printed := [(n, found.groupdict()) for n, line in lines if (found := _PRINTED.search(line))]:
-        yield from printed
+        yield from ((f"line {number}", record) for number, record in printed)
     elif lines and (
         lines[0][1] == "[" or any(line.startswith(("{", "[{")) for _, line in lines[:5])
     ):
-        for line, record in _json_records(text, lines, path):
-            yield line, dict(_flat(record))
+        for place, record in _json_records(text, lines, path):
+            yield place, dict(_flat(record))
     else:
         yield from _csv_records(text, path, column)
 
@@ -136,18 +145,38 @@ def _records(text: str, path: object, column: str | None) -> Iterator[Record]:
 def _json_records(text: str, lines: list[tuple[int, str]], path: object) -> Iterator[Record]:
     try:
         whole = json.loads(text)
-    except (ValueError, RecursionError):
+    except (ValueError, RecursionError) as error:
+        if isinstance(error, json.JSONDecodeError) and any(line == "{" for _, line in lines[:5]):
+            raise UsageError(f"{path} is not valid JSON: {json_slip(error)}") from None
         for number, line in lines:
             try:
                 if line.startswith("{"):
-                    yield number, json.loads(line.removesuffix(","))
+                    yield f"line {number}", json.loads(line.removesuffix(","))
             except (ValueError, RecursionError):
                 is_unfinished = number == lines[-1][0] > 1 and not line.endswith("}")
                 if not is_unfinished:  # as the last line of a live run may be
-                    raise UsageError(f"{path}, line {number} is not JSON: {line:.60}") from None
+                    raise UsageError(
+                        f"{path}, line {number} is not JSON: {line:.60}. {_remedy(line)}"
+                    ) from None
     else:
         records = whole.get("log_history", [whole]) if isinstance(whole, dict) else whole
-        yield from ((1, record) for record in records if isinstance(record, dict))
+        entries = enumerate(records if isinstance(records, list) else (), 1)
+        yield from ((f"entry {n}", record) for n, record in entries if isinstance(record, dict))
+
+
+def _remedy(line: str) -> str:
+    if line.startswith("{'"):
+        return "If transformers printed it, give the run's trainer_state.json, which has the steps."
+    return "Correct or remove that line."
+
+
+def _by_tag(records: list[Record]) -> list[Record]:
+    """TensorBoard and MLflow export one column of values, and another that says what each is."""
+    valued = [record for _, record in records if "value" in record]
+    if tag := next((tag for tag in _TAGS if len({str(r.get(tag)) for r in valued}) > 1), None):
+        for record in valued:
+            record[_plain(record.get(tag))] = record.pop("value")
+    return records
 
 
 def _flat(record: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -161,7 +190,7 @@ def _flat(record: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]
 
 def _csv_records(text: str, path: object, column: str | None) -> Iterator[Record]:
     """The header is the first row that names the loss, under the separator that makes it widest."""
-    patterns = (re.escape(_plain(column)),) if column else _COLUMNS["loss"]
+    patterns = (re.escape(_plain(column)), "value") if column else _COLUMNS["loss"]
     top = "\n".join(text.split("\n", 50)[:50])
     headers = [
         (len(cells), -line, separator)
@@ -172,7 +201,7 @@ def _csv_records(text: str, path: object, column: str | None) -> Iterator[Record
     _, start, separator = max([h for h in headers if h[2] != " "] or headers, default=(0, 0, ","))
     rows = [row for row in rows_of(text, separator, path) if row[0] >= -start]
     if not headers:
-        yield from ((line, dict.fromkeys(map(_plain, cells))) for line, cells in rows[:1])
+        yield from ((f"line {line}", dict.fromkeys(map(_plain, cells))) for line, cells in rows[:1])
         return
     (_, header), *rows = rows
     names = list(map(_plain, header))
@@ -185,7 +214,7 @@ def _csv_records(text: str, path: object, column: str | None) -> Iterator[Record
                 "numbers have decimal commas, separate them with semicolons."
             )
         if cells != header and not cells[0].startswith("#"):
-            yield line, dict(zip(names, cells, strict=False))
+            yield f"line {line}", dict(zip(names, cells, strict=False))
 
 
 def _thousands(role: str, texts: list[str]) -> str | None:
@@ -200,6 +229,7 @@ def _thousands(role: str, texts: list[str]) -> str | None:
 
 def _number(value: Any, thousands: str | None, place: str) -> float:
     text = str(value).replace("\N{MINUS SIGN}", "-")
+    text = re.sub(r"(?<=\d)[\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}](?=\d{3})", "", text)
     if found := re.fullmatch(r"(?:tensor\(|\[)([^,)\]]+)(?:,.*\)|\)|\])", text):
         text = found[1]
     if thousands is None and "," in text:
