@@ -5,7 +5,6 @@ pytest --noconftest tests/test_cuda.py
 
 import copy
 import json
-import os
 import subprocess
 import sys
 from functools import partial
@@ -232,8 +231,12 @@ def test_each_part_of_a_model_on_two_devices_is_probed(tmp_path):
     np.testing.assert_allclose(first, second, atol=1e-6)
 
 
-def told(code, folder, **variables):
-    """The error of a recording in a process of its own, since these spoil theirs."""
+def alone(*arguments):
+    """In a process of its own, for what spoils the card for that process."""
+    return subprocess.run([sys.executable, *arguments], capture_output=True, text=True)
+
+
+def told(code, folder):
     script = f"""
 import torch, parity
 {code}
@@ -242,10 +245,7 @@ try:
 except parity.ParityError as error:
     print(error)
 """
-    environment = {**os.environ, **variables}
-    done = subprocess.run(
-        [sys.executable, "-c", script], capture_output=True, text=True, env=environment
-    )
+    done = alone("-c", script)
     assert done.returncode == 0, done.stderr
     return done.stdout
 
@@ -343,3 +343,17 @@ def test_torch_s_attention_kernels_are_right_timed_and_weighed(dtype, tmp_path):
     }
     assert len(peaks) == (4 if dtype == "float32" else 6)
     assert peaks["torch-eager"] - peaks["torch-sdpa-efficient"] >= 2 * 12 * 272 * 272
+
+
+def test_a_kernel_that_spoils_the_card_gets_no_other_called_wrong(tmp_path):
+    (tmp_path / "mine.py").write_text("""
+import parity, torch
+def build(case):
+    rows = torch.arange(case.queries) + 1
+    return lambda query, key, value: query[:, :, rows]
+MINE = parity.AttentionKernel("mine", build, "torch")
+""")
+    options = f"--kernel={tmp_path / 'mine.py'}", "--reference-device=gpu", f"--reports={tmp_path}"
+    done = alone("-m", "parity", "attention", "kernel=mine,torch-sdpa", *options)
+    assert "WRONG mine" in done.stdout and "WRONG torch" not in done.stdout, done.stdout
+    assert done.returncode == 2 and "since mine failed on it" in done.stderr, done.stderr

@@ -12,7 +12,7 @@ import parity
 from parity.frameworks import mindspore_side, torch_side
 from parity.frameworks.devices import Device
 from parity.frameworks.torch_float32 import exact_float32
-from tests.zoo.quick import X, cell, module
+from tests.zoo.quick import X, cell, mlp, module
 
 
 @pytest.mark.parametrize(
@@ -116,6 +116,22 @@ def test_the_user_s_precision_is_set_aside_and_what_followed_it_still_does(setti
         assert [level.fp32_precision for level in levels] == before and setting in before
         backends.fp32_precision = "none"
         assert {level.fp32_precision for level in levels} == {"none"}
+
+
+def test_the_caller_s_autocast_does_not_reach_the_reference():
+    with torch.autocast("cpu"):
+        assert parity.compare(*mlp(), (X,)).passed
+        assert torch.is_autocast_enabled("cpu")
+
+
+def test_a_compiled_reference_runs_uncompiled():
+    graphs = []
+    reference, port = mlp(approximate=True)
+    compiled = torch.compile(reference, backend=lambda graph, _: graphs.append(graph) or graph)
+    result = parity.compare(compiled, port, (X,))
+    assert [(c.path, c.cause) for c in result.culprits] == [("1", "activation")] and not graphs
+    compiled(torch.tensor(X))
+    assert graphs
 
 
 def test_a_reference_without_values_is_refused(tmp_path):

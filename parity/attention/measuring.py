@@ -17,7 +17,7 @@ from parity.attention.kernels import AttentionKernel, has_mindspore
 from parity.attention.records import ABSENT, RIGHT, TOO_LARGE, UNSUPPORTED, WRONG, Platform, Row
 from parity.attention.samples import draw, laid_out
 from parity.attention.timing import Timer, settle
-from parity.errors import origin, summarise
+from parity.errors import DeviceError, origin, summarise
 from parity.frameworks import attention_running as running
 from parity.frameworks import attention_torch, hardware
 from parity.frameworks.attention_running_torch import TorchSide
@@ -52,11 +52,17 @@ class Bench:
         )
         self._reference = partial(attention_torch.reference, device=theirs.exact_on)
         self._latest: dict[AttentionCase, tuple[list[Array], list[Array]]] = {}
+        self._spoiler = ""
 
     def measure(
         self, kernel: AttentionKernel, case: AttentionCase, timer: Timer | None = None
     ) -> Row:
         """Without a timer it only checks."""
+        if self._spoiler:
+            raise DeviceError(
+                f"The card has refused all work since {self._spoiler} failed on it, so no other "
+                "kernel can be judged. Run again without that one."
+            )
         row = Row(kernel.name, case, self.platform, RIGHT)
         side = self._sides[kernel.framework]
         if reason := kernel.lacks(side.kind, case.dtype):
@@ -74,6 +80,8 @@ class Bench:
                 judging = partial(judge, exact=exact, case=case, layout=kernel.layout, torch_s=own)
                 return _run(row, side, call, judging, timer)
         except Exception as error:
+            if side.kind != "cpu" and not side.answers():
+                self._spoiler = kernel.name
             if running.is_out_of_memory(error):
                 return replace(row, status=TOO_LARGE, reason="the device ran out of memory")
             if reason := running.lacking(error):

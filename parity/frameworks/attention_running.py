@@ -87,6 +87,14 @@ class Side(ABC):
 
         return call
 
+    def answers(self) -> bool:
+        """A card on which a kernel has failed refuses all later work of that process."""
+        try:
+            self._wait()
+        except RuntimeError:
+            return False
+        return True
+
     def misfit(self, output: Any, dtype: str) -> str | None:
         if not isinstance(output, self.tensor_type):
             return f"it returns a {type(output).__name__}, not one tensor of its framework"

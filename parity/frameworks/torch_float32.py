@@ -16,7 +16,7 @@ _LEVELS = [("generic", "all"), *product(("cuda", "mkldnn"), ("all", "matmul", "c
 
 @contextmanager
 def exact_float32(backend: str) -> Iterator[None]:
-    """Without TF32, HF32 or bfloat16, and with repeatable convolutions."""
+    """Without TF32, HF32, bfloat16 or the caller's autocast, and with repeatable convolutions."""
     cudnn: Any = torch.backends.cudnn
     switches = [(cudnn, "deterministic", True), (cudnn, "benchmark", False)]
     if backend == "npu":
@@ -39,6 +39,9 @@ def exact_float32(backend: str) -> Iterator[None]:
             setattr(owner, name, exact)
         for level in _LEVELS:
             torch._C._set_fp32_precision_setter(*level, "ieee")
+        for kind in {"cpu", "cuda", backend} - {"meta"}:
+            undo.callback(torch.set_autocast_enabled, kind, torch.is_autocast_enabled(kind))
+            torch.set_autocast_enabled(kind, False)
         yield
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib.util
 import math
 import random
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import cache, partial
@@ -283,6 +284,8 @@ class TorchAdapter(Adapter):
                 name = "_pack_padded_sequence"
                 packing = partial(_with_lengths_on_host, getattr(torch._VF, name))
                 undo.enter_context(patch.object(torch._VF, name, packing))
+            if "torch._dynamo" in sys.modules:  # or it would compile the watching too
+                undo.enter_context(torch.compiler.set_stance("force_eager"))
             undo.enter_context(exact_float32(self._device.type))
             yield
 

@@ -90,7 +90,7 @@ def writing(path: str | os.PathLike[str]) -> Iterator[Writer]:
     target = Path(path).expanduser().resolve()
     with _reporting(target):
         _require_replaceable(target)
-        for left in target.parent.glob(f".{glob.escape(target.name)}.*.partial"):  # by a kill
+        for left in target.parent.glob(f".{glob.escape(target.name)}.{'?' * 32}.partial"):  # killed
             shutil.rmtree(left, ignore_errors=True)
         new, old = (target.with_name(f".{target.name}.{uuid.uuid4().hex}.partial") for _ in "12")
         new.mkdir(parents=True)
