@@ -25,8 +25,8 @@ def emulate_missing_kernels() -> Iterator[set[str]]:
         yield names
 
 
-def emulating_if(wanted: bool) -> AbstractContextManager[object]:
-    return emulate_missing_kernels() if wanted else nullcontext()
+def emulating_if(wanted: bool) -> AbstractContextManager[set[str]]:
+    return emulate_missing_kernels() if wanted else nullcontext(set())
 
 
 def on_request(run: Callable[[Namespace], int]) -> Callable[[Namespace], int]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import mindspore as ms
@@ -14,6 +15,7 @@ from parity.emulation import ledger
 from parity.errors import DeviceError, lacking_kernel
 from parity.frameworks import emulation_bridge, emulation_meanings
 from parity.frameworks.emulation_bridge import EXECUTOR
+from parity.frameworks.kernels import Interception, Kernel
 
 _HALVES = (ms.float16, ms.bfloat16)
 _OF_DTYPE = ("data type", "dtype support list")
@@ -27,30 +29,28 @@ def filling_in() -> Iterator[None]:
     """Whatever else listens to operators inside the block hears the emulated ones as any other."""
     if not hasattr(ms, "MsDispatchMode"):
         raise DeviceError(f"Emulation needs MindSpore 2.10 or later, not {ms.__version__}.")
-
-    class Filling(ms.MsDispatchMode):
-        def __ms_dispatch__(self, func: Any, args: Any, kwargs: Any = None) -> Any:
-            if len(args) == 3 and hasattr(args[0], "add_prim_attr"):  # the older kind of operator
-                return _run(func.name, lambda given: func(*args[:2], given), args[2], args[0].attrs)
-            return _run(func.name, lambda given: func(*given, **(kwargs or {})), args, None)
-
     # With the pipeline, an operator that takes no tensor is launched where no mode hears it.
     was_off = EXECUTOR.disable_frontend_and_bprop_pipeline()
     try:
-        with Filling():
+        with Interception(_run).on():
             yield
     finally:
         if not was_off:
             EXECUTOR.enable_frontend_and_bprop_pipeline()
 
 
-def _run(
-    name: str, launch: Callable[[Any], Any], arguments: Any, attributes: dict[str, Any] | None
-) -> Any:
+def computed(kernel: Kernel, arguments: list[Any]) -> Any:
+    """The operator's result on these arguments, from torch."""
+    meaning = emulation_meanings.meaning_of(kernel.name, arguments, kernel.attributes)
+    return emulation_bridge.compute(kernel.name, meaning, arguments)
+
+
+def _run(kernel: Kernel) -> Any:
+    name, arguments = kernel.name, kernel.arguments
     if not _gets_wrong(name, arguments):
         lacks_dtype = False
         try:
-            result = launch(arguments)
+            result = kernel.launch(arguments)
             EXECUTOR.sync()
             if not _is_inexact(name, arguments, result):
                 return result
@@ -63,11 +63,10 @@ def _run(
                 raise
         if lacks_dtype and dtypes & {*_HALVES} and emulation_meanings.keeps_dtype(name):
             (half,) = dtypes
-            wide = _run(name, launch, _cast(arguments, half, ms.float32), attributes)
+            wide = _run(replace(kernel, arguments=_cast(arguments, half, ms.float32)))
             ledger.note(name)
             return _cast(wide, ms.float32, half)
-    meaning = emulation_meanings.meaning_of(name, arguments, attributes)
-    result = emulation_bridge.compute(name, meaning, arguments)
+    result = computed(kernel, arguments)
     ledger.note(name)
     return result
 

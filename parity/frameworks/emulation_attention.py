@@ -100,13 +100,9 @@ def _by_head(query: Any, key: Any, value: Any, layout: str, heads: int, key_head
 
     def back(output: Any) -> Any:
         output = output.permute(torch.tensor(order).argsort().tolist())
-        return (
-            output.flatten(-2)
-            if layout in ("BSH", "SBH")
-            else output.squeeze(0)
-            if layout == "TND"
-            else output
-        )
+        if layout == "TND":
+            return output.squeeze(0)
+        return output.flatten(-2) if layout in ("BSH", "SBH") else output
 
     return *tensors, back
 

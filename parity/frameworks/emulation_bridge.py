@@ -150,11 +150,20 @@ def is_partial_view(tensor: Any) -> bool:
 
 
 def write(target: Any, value: Any) -> Any:
-    # Ascend's copy writes through a view, and torch could not reach the card's memory.
-    if is_partial_view(target) and ms.get_context("device_target") != "Ascend":
+    device = ms.get_context("device_target")
+    if not target.size:
+        return target
+    if device == "Ascend":  # its copy writes through a view, but not from the host's memory
+        COPY(target, value.to("Ascend"))
+    elif not is_partial_view(target):
+        (COPY if device == "CPU" else ms.ops.assign)(target, value)
+    elif device == "CPU":
         torch.from_dlpack(target.to_dlpack()).copy_(_to_torch(value))
-    elif target.size:
-        COPY(target, value)
+    else:
+        raise DeviceError(
+            "On a GPU, an in-place write to a slice or a transposed view cannot be emulated. "
+            "Assign instead, as in x[:, 0] = y, or emulate on the CPU."
+        )
     return target
 
 

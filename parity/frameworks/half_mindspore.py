@@ -24,7 +24,7 @@ from parity.frameworks.mindspore_side import (
 )
 from parity.records import Node, Weight
 
-_PRODUCT = re.compile(r"MatMul|Conv|Dense|Linear|addb?mm|BiasAdd", re.IGNORECASE)
+_PRODUCT = re.compile(r"MatMul|Conv|Dense|Linear|mm$|BiasAdd|Einsum|Attention", re.IGNORECASE)
 
 
 def require_matmul(dtype: str) -> None:

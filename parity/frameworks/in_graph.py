@@ -84,7 +84,7 @@ def _static(_: Any, shape: Any) -> Any:
 
 
 _OPERATOR = ops.Custom(_call_back, _static, lambda _, dtype: dtype, "pyfunc")
-_OPERATOR.add_prim_attr("side_effect_io", True).set_device("CPU")
+_OPERATOR.add_prim_attr("side_effect_io", True)  # on a card too, MindSpore runs it on the host
 
 # From here on, MindSpore's compiler reads the code, and the comments that begin with @.
 

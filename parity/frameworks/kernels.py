@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import partial
+from importlib.util import find_spec
 from typing import Any
 from unittest.mock import patch
 
@@ -20,47 +23,78 @@ class Kernel:
     name: str
     arguments: list[Any]
     launch: Callable[[list[Any]], Any]
+    attributes: dict[str, Any] | None = None
+    """The settings of an operator of the older kind. The others have theirs as arguments."""
+
+    def launch_widened(self, arguments: list[Any]) -> Any:
+        """With float32 for half precision. Fused attention refuses that, so torch computes it."""
+        if "Attention" not in self.name or not find_spec("torch"):
+            return self.launch(arguments)
+        from parity.frameworks import emulation
+
+        return emulation.computed(self, arguments)
 
 
 class Interception:
-    """While it is on, ``handle`` gives each operator's result."""
+    """While it is on, ``handle`` gives each operator's result.
+
+    What an inner one launches goes to the next outer one. Other operators that a handler calls go
+    straight to the device.
+    """
 
     def __init__(self, handle: Callable[[Kernel], Any]) -> None:
-        self._handle = handle
-        self._is_paused = False
+        self.handle = handle
+        self.is_paused = False
 
     @contextmanager
     def on(self) -> Iterator[None]:
-        import mindspore as ms
-
-        if not hasattr(ms, "MsDispatchMode"):
-            yield
-            return
-        dispatch = self._dispatch
-
-        class Mode(ms.MsDispatchMode):
-            def __ms_dispatch__(self, func: Any, args: Any, kwargs: Any = None) -> Any:
-                return dispatch(func, args, kwargs or {})
-
-        with Mode():
+        with ExitStack() as undo:
+            # They share one mode: MindSpore would pass only a handler's first launch to the next.
+            if (nest := _NEST.get()) is None:
+                undo.callback(_NEST.reset, _NEST.set(nest := []))
+                undo.enter_context(_mode_for(nest))
+            nest.append(self)
+            undo.callback(nest.pop)
             yield
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        before, self._is_paused = self._is_paused, True
+        before, self.is_paused = self.is_paused, True
         try:
             yield
         finally:
-            self._is_paused = before
+            self.is_paused = before
 
-    def _dispatch(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if self._is_paused:
-            return func(*args, **kwargs)
-        if len(args) == 3 and hasattr(args[0], "add_prim_attr"):  # the older kind of operator
-            return self._handle(
-                Kernel(func.name, list(args[2]), lambda given: func(*args[:2], tuple(given)))
-            )
-        return self._handle(Kernel(func.name, list(args), lambda given: func(*given, **kwargs)))
+
+_NEST: ContextVar[list[Interception] | None] = ContextVar("nest", default=None)
+"""Those that are on, the outermost first."""
+
+
+def _mode_for(nest: list[Interception]) -> AbstractContextManager[Any]:
+    import mindspore as ms
+
+    if not hasattr(ms, "MsDispatchMode"):
+        return nullcontext()
+
+    class Mode(ms.MsDispatchMode):
+        def __ms_dispatch__(self, func: Any, args: Any, kwargs: Any = None) -> Any:
+            is_older = len(args) == 3 and hasattr(args[0], "add_prim_attr")
+            attributes = args[0].attrs if is_older else None
+
+            def on_device(given: list[Any]) -> Any:
+                return func(*args[:2], tuple(given)) if is_older else func(*given, **(kwargs or {}))
+
+            launch: Callable[[list[Any]], Any] = on_device
+            for each in nest:
+                if not each.is_paused:
+                    launch = partial(_handled, each, func.name, launch, attributes)
+            return launch(list(args[2] if is_older else args))
+
+    return Mode()
+
+
+def _handled(by: Interception, name: str, onward: Any, attributes: Any, given: list[Any]) -> Any:
+    return by.handle(Kernel(name, given, onward, attributes))
 
 
 @contextmanager
@@ -79,10 +113,19 @@ def widened(tensor: Any) -> Any:
     return tensor.float()
 
 
+def overwrite(tensor: Any, value: Any) -> None:
+    """Write into the tensor's own memory. A GPU has no kernel for ``copy_``."""
+    import mindspore as ms
+
+    if ms.get_context("device_target") == "GPU":
+        ms.ops.assign(tensor, value)
+    else:
+        tensor.copy_(value)
+
+
 @contextmanager
 def writing_in_place(ignored: Callable[[str], bool]) -> Iterator[None]:
     """``ignored`` hears of each ``add_`` or the like that does nothing, and may want it to."""
-
     import mindspore as ms
 
     def writing(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
@@ -90,7 +133,7 @@ def writing_in_place(ignored: Callable[[str], bool]) -> Iterator[None]:
             result = method(tensor, *args, **kwargs)
             is_lost = not isinstance(tensor, ms.Parameter) and _differ(result, tensor)
             if is_lost and ignored(name):
-                tensor.copy_(result)
+                overwrite(tensor, result)
             return result
 
         return write

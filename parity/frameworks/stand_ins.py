@@ -6,7 +6,7 @@ import dis
 import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from types import CodeType, FrameType
 from typing import Any
@@ -14,30 +14,28 @@ from typing import Any
 import mindspore as ms
 import numpy as np
 
+from parity.frameworks.kernels import Interception, Kernel
 from parity.frameworks.mindspore_side import MindSporeAdapter
 from parity.records import Array, Entry
 
-_VIEWS = ("Reshape", "Transpose", "ExpandDims", "Squeeze")
+_VIEWS = ("Reshape", "Transpose", "ExpandDims", "Squeeze", "View")
 
 
 def running_dtype(port: MindSporeAdapter, dtype: str) -> str:
-    """The CPU has almost no bfloat16 kernels."""
-    return "float32" if dtype == "bfloat16" and port.device == "cpu" else dtype
+    """Only Ascend has more than a few bfloat16 kernels."""
+    return "float32" if dtype == "bfloat16" and not port.device.startswith("ascend") else dtype
 
 
 def operators(listener: Callable[[Any], None]) -> AbstractContextManager[Any]:
     """A context in which the listener sees each new result, from MindSpore 2.10 on."""
-    if not hasattr(ms, "MsDispatchMode"):
-        return nullcontext()
 
-    class Listening(ms.MsDispatchMode):
-        def __ms_dispatch__(self, func: Any, args: Any, kwargs: Any = None) -> Any:
-            result = func(*args, **(kwargs or {}))
-            if not func.name.startswith(_VIEWS):
-                listener(result)
-            return result
+    def handle(kernel: Kernel) -> Any:
+        result = kernel.launch(kernel.arguments)
+        if not kernel.name.startswith(_VIEWS):
+            listener(result)
+        return result
 
-    return Listening()
+    return Interception(handle).on()
 
 
 def _asks_only_form() -> bool:

@@ -60,9 +60,8 @@ class Narrowing(Treatment):
             f"precision: The softmax is in {dtype} in {paths}, and in float32 in the reference. "
             "That alone is no failure."
         )
-        return [(node, _finding(launch)) for node, launch in angles.items()], [note] * bool(
-            softmaxes
-        )
+        findings = [(node, _finding(launch)) for node, launch in angles.items()]
+        return findings, [note] if softmaxes else []
 
     def _running(self) -> Node:
         frame: FrameType | None = sys._getframe()
