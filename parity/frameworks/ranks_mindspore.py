@@ -14,7 +14,7 @@ from mindspore import communication, nn
 
 from parity import trees
 from parity.capture.inputs import Feed
-from parity.emulation.emulating import emulate_missing_kernels
+from parity.emulation.emulating import emulating_if
 from parity.errors import UsageError
 from parity.frameworks import mindspore_side
 from parity.frameworks.adapter import Arguments, invoke
@@ -33,12 +33,12 @@ from parity.runs.tape import record_tape
 _AVERAGING = partial(nn.DistributedGradReducer, mean=True)
 
 
-def join(kind: str) -> None:
+def join(device: str) -> None:
     """MindSpore picks hccl, nccl or mccl by the device, and each rank's card by its local rank.
 
     The scheduler stays in this call until the ranks have gone.
     """
-    mindspore_side.use_device(Device.parse(kind))
+    mindspore_side.use_device(Device(Device.parse(device).kind))
     communication.init()
 
 
@@ -84,7 +84,7 @@ def tape_pass(
 ) -> Taped:
     """``names``: those of the reference's positional parameters."""
     rank, ranks = seat.rank, seat.ranks
-    with _emulating(blueprint) as emulated:
+    with emulating_if(blueprint.emulate) as emulated:
         with seat.at_home():
             state = blueprint.state
             cell = built(blueprint.build, blueprint.arguments, rank, ranks, state is not None)
@@ -104,7 +104,7 @@ def tape_pass(
         seat.hand_on(result)
     called_at = {take.node: take for take in reversed(list(top.walk())[1:])}
     places = _detach(port, called_at, with_weights=True)
-    return Taped(port.root, places, port.device, sorted(emulated), top, result)
+    return Taped(port.root, places, seat.device, sorted(emulated), top, result)
 
 
 def _plain(_: trees.Slot, leaf: Any) -> Any:
@@ -168,7 +168,7 @@ class _Learner:
 def train_step(
     blueprint: Blueprint, way: DataParallel, portions: Sequence[Portion], rate: float, seat: Seat
 ) -> Stepped:
-    with _emulating(blueprint) as emulated:
+    with emulating_if(blueprint.emulate) as emulated:
         with seat.at_home():
             cell = built(blueprint.build, blueprint.arguments, 0, 1, lazy=True)
         port = _loaded(cell, blueprint.state, 0, 1)
@@ -188,17 +188,13 @@ def train_step(
             port.perform(lambda: optimizer(tuple(reducer(gradients))), what="the gradient reducer")
         after = learner.by_name(parameters)
     places = _detach(port, {}, with_weights=False)
-    return Stepped(port.root, places, port.device, sorted(emulated), local, before, after)
+    return Stepped(port.root, places, seat.device, sorted(emulated), local, before, after)
 
 
 def gradients_alone(cell: Any, way: DataParallel, portion: Portion) -> dict[str, Array]:
     """A rank's own gradients, computed in this process."""
     learner = _Learner(MindSporeAdapter(cell), way, portion)
     return learner.by_name(learner.gradients())
-
-
-def _emulating(blueprint: Blueprint) -> Any:
-    return emulate_missing_kernels() if blueprint.emulate else nullcontext(set())
 
 
 def _detach(

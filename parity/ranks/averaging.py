@@ -138,11 +138,7 @@ class _Judge:
         if self._way.split and (rank := misled_rank(subject.feed, self._parts)) is not None:
             limit, place = self._limits.own(), _written_at(self._way.split)
             charges.insert(0, Charge(steps[0].root, rank, WRONG_PART, limit, place=place))
-        problems = [
-            Problem("structure", text)
-            for output, text in mismatches.items()
-            if not subject.excuses("outputs", output)
-        ]
+        problems = subject.problems_of(mismatches)
         if len(self._zeros) == len(self._owners) or not self._due:
             problems.append(Problem("empty", "No gradient could be compared. Check the loss."))
         notes, inherited = [], []

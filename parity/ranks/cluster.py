@@ -50,6 +50,8 @@ _Result = TypeVar("_Result")
 def cards_of(device: Device | str, ranks: int) -> list[Device]:
     """One for each rank: the first of those that are listed, or those from a lone index on."""
     first, *others = listed = Device.listed(str(device))
+    if first.kind == "cpu":
+        return [Device("cpu")] * ranks
     if not others:
         return [Device(first.kind, (first.index or 0) + rank) for rank in range(ranks)]
     cards = list(dict.fromkeys(listed))[:ranks]
@@ -90,15 +92,15 @@ class Cluster:
             raise UsageError(f"The ranks' timeout must be seconds above 0, not {timeout!r}.")
         if os.name != "posix":
             raise DeviceError("msrun does not run on Windows. Launch the ranks on Linux.")
-        last = cards_of(device, self.ranks)[-1]
-        if last.kind != "cpu":
+        cards = cards_of(device, self.ranks)
+        if cards[0].kind != "cpu":
             from parity.frameworks import mindspore_side
 
             try:
-                mindspore_side.require_device(last)
+                mindspore_side.require_device(cards[-1])
             except DeviceError as error:
                 raise DeviceError(f"Each of {ranks} ranks needs a card. {error}") from None
-        self.device, self._kind, self._timeout = device, last.kind, timeout
+        self.device, self._cards, self._timeout = device, list(map(str, cards)), timeout
         self._keeper: subprocess.Popen[bytes] | None = None
 
     def __enter__(self) -> Cluster:
@@ -118,7 +120,7 @@ class Cluster:
         shim.chmod(0o700)
         (folder / "rank.py").write_text(
             f"import sys\nsys.path[:] = {_import_path()!r}\n"
-            f"from parity.ranks.worker import main\nmain({str(folder)!r}, {self._kind!r})\n",
+            f"from parity.ranks.worker import main\nmain({str(folder)!r}, {self._cards!r})\n",
             "utf-8",
         )
         variables = environment(self.device, self.ranks)

@@ -55,11 +55,7 @@ def judge(name: str, subject: Subject, way: Divided, tapes: Sequence[Taped]) -> 
     charges.sort(key=lambda it: (it.rank * staged, orders[it.rank][it.node.path]))
     culprits = culprits_of(charges, tapes, apart=staged)
     mismatches = {name: text for free in frees for name, text in free.mismatches.items()}
-    problems = [
-        Problem("structure", text)
-        for output, text in mismatches.items()
-        if not subject.excuses("outputs", output)
-    ]
+    problems = subject.problems_of(mismatches)
     told = {"missing-layer", "wrong-shard", "weight-not-loaded"} & {c.cause for c in culprits}
     if absent and not told:
         problems.append(Problem("weight", f"No rank holds {some(w.name for w in absent)}."))

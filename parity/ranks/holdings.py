@@ -56,12 +56,8 @@ def foreign(pairing: Pairing, subject: Subject) -> Iterator[Flaw]:
                 if not subject.excuses("weights", weight.name):
                     source = pairing.index.holds_numbers_of(weight)
                     origin = f", from {source.name}" if source else ""
-                    yield (
-                        node,
-                        rank,
-                        GARBLED if source else NOT_LOADED,
-                        f"See {weight.name}{origin}.",
-                    )
+                    cause = GARBLED if source else NOT_LOADED
+                    yield node, rank, cause, f"See {weight.name}{origin}."
 
 
 def coverage(pairing: Pairing, subject: Subject) -> tuple[list[Flaw], list[Weight]]:

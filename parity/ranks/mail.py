@@ -61,6 +61,8 @@ class Seat:
 
     rank: int
     ranks: int
+    device: str
+    """As the launching process numbers it. The ranks see only their own cards, from 0 on."""
     folder: Path
     home: Path
     """The working folder of the process that launched the ranks."""

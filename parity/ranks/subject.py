@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import cached_property
@@ -14,6 +14,7 @@ from parity.judging.limits import Excuses, Limit, LimitTable
 from parity.migration.mapping import WeightMapping
 from parity.ranks.reports import Blueprint, Report
 from parity.records import Array
+from parity.result import Problem
 
 if TYPE_CHECKING:
     from parity.frameworks.torch_side import TorchAdapter
@@ -51,6 +52,11 @@ class Subject:
         nodes = list(report.root.walk())
         rules = [rule for rule in self.limits if any(map(rule.selects, nodes))]
         return LimitTable(rules, report.root, "float32", report.device)
+
+    def problems_of(self, mismatches: Mapping[str, str]) -> list[Problem]:
+        """From what is wrong with the structure of each output."""
+        unexcused = (text for name, text in mismatches.items() if not self.excuses("outputs", name))
+        return [Problem("structure", text) for text in unexcused]
 
     def excuses(self, kind: str, name: str) -> bool:
         return any(fnmatchcase(name, pattern) for pattern in getattr(self.excuse, kind))

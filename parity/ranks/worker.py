@@ -28,18 +28,19 @@ class _Files:
         return spec_from_file_location(name, self.files[name]) if name in self.files else None
 
 
-def main(place: str, device: str) -> None:
+def main(place: str, devices: list[str]) -> None:
+    """``devices``: each rank's."""
     from parity.frameworks.ranks_mindspore import join
 
     folder = Path(place)
     if os.environ["MS_ROLE"] == "MS_SCHED":
-        join(device)
+        join(devices[0])
         return
     rank, ranks = int(os.environ["MS_NODE_ID"]), int(os.environ["MS_WORKER_NUM"])
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1, all_threads=False)
     put(folder / f"process-{rank}", os.getpid())
-    join(device)
+    join(devices[rank])
     gc.freeze()  # or each collection goes through all of MindSpore
     finder = _Files()
     sys.meta_path.append(finder)
@@ -47,7 +48,7 @@ def main(place: str, device: str) -> None:
         post = folder / f"job-{number}"
         home, sys.path[:], finder.files = get(post / "surroundings")
         print(f"{post.name} begins")
-        _work(Seat(rank, ranks, post, home))
+        _work(Seat(rank, ranks, devices[rank], post, home))
         gc.collect()  # a model's records refer to one another, and would linger
 
 
