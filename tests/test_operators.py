@@ -155,8 +155,16 @@ def test_the_record_names_real_checks_and_claims_nothing_elsewhere():
     recorded = replace(HERE, mindspore="2.10.0")
     for dtype in ("float32", "float16", "bfloat16"):
         assert set() < known.known_on(replace(recorded, dtype=dtype)).keys() <= checks
-    for change in ({"device": "ascend:1"}, {"device": "gpu"}, {"mindspore": "2.11.0"}):
-        assert not known.known_on(replace(recorded, **change))
+    assert not known.known_on(replace(recorded, mindspore="2.11.0"))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_a_card_s_record_has_only_faults_that_the_cpu_shows_too(dtype):
+    cpu = replace(HERE, mindspore="2.10.0", dtype=dtype)
+    ascend, gpu = (known.known_on(replace(cpu, device=name)) for name in ("ascend:1", "gpu"))
+    assert set() < ascend.items() | gpu.items() < known.known_on(cpu).items()
+    lost = "Tensor.add_", "ordinary", "value"
+    assert lost in gpu and lost not in ascend
 
 
 @on_record

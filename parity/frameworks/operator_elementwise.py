@@ -54,16 +54,20 @@ def _in_place(method: str, plain: Function) -> Operator:
         getattr(x, method)(y)
         return x
 
-    def copied(x: Any, y: Any) -> Any:
+    def written(write: Function, x: Any, y: Any) -> Any:
         x = x + 0
-        x.copy_(plain(x, y))
+        write(x, plain(x, y))
         return x
 
     def arguments(d: Draw) -> Sequence[Array]:
         return d.data(6, d.length(21)), d.data(6, d.length(21))
 
-    remedy = Remedy("compute out of place, then x.copy_(result)", copied)
-    return Operator(f"Tensor.{method}", arguments, changed, changed, [remedy], gradients=0)
+    writes = {"x.copy_(result)": lambda x, y: x.copy_(y), "ops.assign(x, result)": ops.assign}
+    remedies = [
+        Remedy(f"compute out of place, then {text}", partial(written, write))
+        for text, write in writes.items()
+    ]
+    return Operator(f"Tensor.{method}", arguments, changed, changed, remedies, gradients=0)
 
 
 def _assigned(x: Any, y: Any) -> Any:

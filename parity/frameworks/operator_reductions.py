@@ -77,6 +77,7 @@ def _on_scores(name: str, reference: Function, port: Function, *remedies: Remedy
 _FINITE = "mask once with a finite value, not with -inf"
 _RANKED = "rank ops.masked_fill(x, ops.isnan(x), inf) instead"
 _WRITTEN_OUT = Remedy("write it out: e = exp(x - x.amax(-1, True)); e / e.sum(-1, True)", _softmax)
+_VARIANCE = Remedy("write it out: square(x - x.mean(-1, True)).mean(-1)", _variance)
 
 OPERATORS = (
     _on_scores("ops.softmax", lambda x: x.softmax(-1), ops.softmax, _WRITTEN_OUT),
@@ -127,14 +128,14 @@ OPERATORS = (
         _rows,
         lambda x: x.var(-1, correction=0),
         lambda x: ops.var(x, -1),
-        [Remedy("write it out: square(x - x.mean(-1, True)).mean(-1)", _variance)],
+        [_VARIANCE],
     ),
     Operator(
         "mint.var",
         _rows,
         lambda x: x.var(-1, correction=0),
         lambda x: mint.var(x, -1, correction=0),
-        [Remedy("ops.var", lambda x: ops.var(x, -1))],
+        [Remedy("ops.var", lambda x: ops.var(x, -1)), _VARIANCE],
     ),
     Operator(
         "ops.cumsum",

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import partial
 
 from parity.frameworks.devices import Device
 from parity.operators.inputs import PROBES
 from parity.operators.records import GRADIENT, INEXACT, VALUE, WRONG, Platform
+from parity.options import DTYPES
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,7 @@ _USUAL = "ordinary nan infinite after-length-1 twice"
 """The probes that hold ordinary values."""
 _SOFTMAXES = "ops.softmax mint.softmax"
 
-FAULTS = (
+_MEASURED = (
     Fault(f"{_SOFTMAXES} nn.MultiheadAttention", gradient="after-length-1"),
     Fault(f"{_SOFTMAXES} nn.MultiheadAttention", "masked-row", "masked-row", dtypes="float32"),
     Fault(_SOFTMAXES, "nan infinite", dtypes="float32"),
@@ -57,12 +59,24 @@ FAULTS = (
     Fault("ops.cumsum", f"{_USUAL} tiny", f"{_USUAL} huge tiny", INEXACT, "float16"),
 )
 
+_on_cards = partial(Fault, dtypes=" ".join(DTYPES), versions="2.10.0", devices="gpu ascend")
+_READ = (
+    _on_cards("nn.MultiheadAttention(mixed-masks)", "ordinary", "ordinary"),
+    _on_cards("ops.logsumexp", "infinite masked-row", "infinite"),
+    _on_cards("ops.cross_entropy", "infinite"),
+    _on_cards("ops.cross_entropy", "huge", dtypes="float16"),
+    _on_cards("ops.var", gradient="length-1", devices="ascend"),
+    _on_cards("Tensor.add_ Tensor.sub_ Tensor.mul_ Tensor.div_", _ANY, devices="gpu"),
+    _on_cards("mint.optim.Adam", "ordinary", devices="gpu"),
+)
+"""Those that lie in Python code which a card shares with the CPU. No card has confirmed them."""
+
 
 def known_on(platform: Platform) -> dict[tuple[str, str, str], str]:
     """The verdict on record for each operator, probe and aspect."""
     return {
         (operator, probe, aspect): fault.verdict
-        for fault in FAULTS
+        for fault in (*_MEASURED, *_READ)
         if fault.applies_on(platform)
         for operator in fault.operators.split()
         for aspect, probes in ((VALUE, fault.value), (GRADIENT, fault.gradient))

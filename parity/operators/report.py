@@ -21,6 +21,7 @@ from parity.operators.records import (
     Platform,
     Reading,
 )
+from parity.report.words import figure
 
 FORMAT = "parity-doctor"
 VERSION = 1
@@ -49,8 +50,17 @@ class Examination:
         return [finding for findings in self.kernels.values() for finding in findings]
 
     @property
+    def newly_faulty(self) -> list[str]:
+        return list(dict.fromkeys(f.operator for f in self.findings if f.is_new))
+
+    @property
     def passed(self) -> bool:
-        return not any(finding.is_new for finding in self.findings)
+        return not self.newly_faulty
+
+    @property
+    def tally(self) -> str:
+        counts = Counter(map(verdict_of, self.kernels.values()))
+        return ", ".join(f"{counts[verdict]} {verdict}" for verdict in VERDICTS if counts[verdict])
 
     def save_json(self, path: str | os.PathLike[str]) -> None:
         document = {
@@ -84,12 +94,11 @@ class Examination:
         return "\n\n".join("\n".join(lines) for lines in sections if lines)
 
     def _summary(self) -> Iterator[str]:
-        counts = Counter(map(verdict_of, self.kernels.values()))
-        if counts:
-            yield "Kernels: " + ", ".join(f"{counts[v]} {v}" for v in VERDICTS if counts[v]) + "."
+        if self.kernels:
+            yield f"Kernels: {self.tally}."
         if gone := {f.operator: 0 for f in self.findings if f.known and not f.is_fault}:
             yield f"Faults on record that were not found: {', '.join(gone)}."
-        if new := {f.operator: 0 for f in self.findings if f.is_new}:
+        if new := self.newly_faulty:
             yield f"NEW faults, not on record for this version and device: {', '.join(new)}."
         elif any(finding.is_fault for finding in self.findings):
             yield "Every fault is a known one."
@@ -97,6 +106,12 @@ class Examination:
 
 def verdict_of(findings: Sequence[Finding]) -> str:
     return max((finding.verdict for finding in findings), key=VERDICTS.index)
+
+
+def ordinary_errors(findings: Sequence[Finding]) -> list[str]:
+    """The value's and the gradient's, each followed by torch's."""
+    ordinary = {f.aspect: (f.error, f.torch_error) for f in findings if f.probe == "ordinary"}
+    return [figure(e) for aspect in (VALUE, GRADIENT) for e in ordinary.get(aspect, (None, None))]
 
 
 def describe(*findings: Finding) -> str:
@@ -125,15 +140,13 @@ def _table(rows: Sequence[Sequence[str]]) -> list[str]:
 def _accuracy(kernels: dict[str, list[Finding]]) -> list[str]:
     rows = [["Error on ordinary input", "value", "torch's", "gradient", "torch's", "verdict"]]
     for name, findings in kernels.items():
-        ordinary = {f.aspect: (f.error, f.torch_error) for f in findings if f.probe == "ordinary"}
-        errors = [error for a in (VALUE, GRADIENT) for error in ordinary.get(a, (None, None))]
         verdict = verdict_of(findings)
         where = [finding for finding in findings if finding.verdict == verdict]
         if verdict == MISSING:
             verdict += " on this device" + " for the gradient" * (where[0].aspect == GRADIENT)
         elif verdict != EXACT and where[0].probe != "ordinary":
             verdict += f" ({', '.join(dict.fromkeys(finding.probe for finding in where))})"
-        rows.append([name, *("-" if e is None else f"{e:.1e}" for e in errors), verdict])
+        rows.append([name, *ordinary_errors(findings), verdict])
     return _table(rows) if kernels else []
 
 

@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 
-from parity.operators.records import GRADIENT, VALUE, VERDICTS, Finding
-from parity.operators.report import Examination, describe, verdict_of
+from parity.operators.records import VERDICTS, Finding
+from parity.operators.report import Examination, describe, ordinary_errors, verdict_of
 from parity.report.sections import Block, Section, Table
-from parity.report.words import few, figure
+from parity.report.words import few
 
 
 def operators_section(examination: Examination) -> Section:
     kernels, findings = examination.kernels, examination.findings
-    counts = Counter(map(verdict_of, kernels.values()))
-    parts = ["kernels: " + ", ".join(f"{counts[v]} {v}" for v in VERDICTS if counts[v])] * bool(
-        counts
-    )
-    if new := dict.fromkeys(finding.operator for finding in findings if finding.is_new):
+    parts = [f"kernels: {examination.tally}"] if kernels else []
+    if new := examination.newly_faulty:
         parts.append(f"new faults in {few(new)}")
     elif any(finding.is_fault for finding in findings):
         parts.append("every fault is a known one")
@@ -31,7 +28,7 @@ def operators_section(examination: Examination) -> Section:
         Table(
             "Error on ordinary input, against float64",
             ["operator", "verdict", "value", "torch's", "gradient", "torch's"],
-            [[name, verdict_of(kernels[name]), *_errors(kernels[name])] for name in names],
+            [[name, verdict_of(kernels[name]), *ordinary_errors(kernels[name])] for name in names],
             [number for number, name in enumerate(names) if name in new],
         ),
         Table(
@@ -57,8 +54,3 @@ def _faults(faults: list[Finding]) -> Table:
     ]
     columns = ["operator", "record", "fault", "other inputs", "way round"][:width]
     return Table("Faults", columns, rows, [n for n, row in enumerate(rows) if row[1] == "new"])
-
-
-def _errors(findings: list[Finding]) -> list[str]:
-    ordinary = {f.aspect: (f.error, f.torch_error) for f in findings if f.probe == "ordinary"}
-    return [figure(e) for aspect in (VALUE, GRADIENT) for e in ordinary.get(aspect, (None, None))]

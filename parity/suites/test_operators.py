@@ -26,12 +26,13 @@ def pytest_generate_tests(metafunc):
 
     on = platform_of(settings.device, settings.dtype)
     faults = known_on(on)
+    strict = settings.device.kind == "cpu"  # a card's faults are read from MindSpore's source
     aspect = metafunc.function.__name__.removeprefix("test_")
 
     def parameter(operator, probe):
         known = faults.get((operator.name, probe, aspect))
         reason = f"{known} in MindSpore {on.mindspore} on {on.device} in {on.dtype}"
-        marks = [pytest.mark.xfail(reason=reason, raises=KnownFault, strict=True)] * bool(known)
+        marks = [pytest.mark.xfail(reason=reason, raises=KnownFault, strict=strict)] * bool(known)
         return pytest.param(operator, probe, on, known, id=f"{operator.name}-{probe}", marks=marks)
 
     checks = [(op, probe) for op in OPERATORS for probe, kind in op.checks() if kind == aspect]
