@@ -1,15 +1,17 @@
 """``parity sweep`` on a small library that mirrors transformers' class names."""
 
 import sys
+from types import SimpleNamespace
 
 import pytest
+from mindspore import Parameter, nn, ops
 
 from parity.cli import main
 from parity.errors import UsageError
 from parity.harness.cases import Settings
 from parity.report.storage import load_run
 from parity.sweeping import summary
-from parity.sweeping.architectures import find_architectures
+from parity.sweeping.architectures import Architecture, declare, find_architectures
 from parity.sweeping.worker import Job, compare_one
 from tests.zoo import mirror
 
@@ -36,6 +38,7 @@ def test_a_wrong_name_or_library_is_refused():
     [
         ("LlamaForCausalLM", "agrees", "layers, outputs within"),
         ("Qwen2ForCausalLM", "diverges", ": activation"),
+        ("MistralForCausalLM", "agrees", "; runs only with use_cache=False"),
         ("vit", "unable to run", "has no ViTModel"),
         ("BertConfig", "unable to run", "is not a model"),
     ],
@@ -44,6 +47,19 @@ def test_each_architecture_gets_a_verdict_and_its_reason(name, verdict, detail, 
     job = Job("", tmp_path, Settings.parse("cpu", "cpu", ()))
     outcome = compare_one(mirror, *find_architectures(mirror, [name]), job)
     assert summary.verdict_of(outcome) == verdict and detail in summary.detail_of(outcome)
+
+
+def test_a_weight_that_a_weight_norm_computes_needs_no_counterpart():
+    class Normed(nn.Cell):
+        def __init__(self, config):
+            super().__init__()
+            self.inner = nn.Dense(3, 4)
+            self.weight_g, self.weight_v = Parameter(ops.ones((4, 1))), Parameter(ops.ones((4, 3)))
+
+    declared = declare(SimpleNamespace(GPT2Model=Normed), Architecture("gpt2", "GPT2Model"))
+    port = declared.port(declared.config)
+    frozen = [name for name, weight in port.parameters_and_names() if not weight.requires_grad]
+    assert frozen == ["inner.weight"]
 
 
 @pytest.mark.nightly

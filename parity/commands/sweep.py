@@ -54,8 +54,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     if not 0 < arguments.timeout < 10**6:
         raise UsageError(f"--timeout takes a positive number of seconds, not {arguments.timeout}.")
-    chosen = {name.replace("-", "_") for name in _SHARED} - {"reports"}
-    settings = Settings.parse(**{name: getattr(arguments, name) for name in chosen})
+    settings = Settings.of(arguments)
     job = Job(arguments.library, Path.cwd(), settings, arguments.attention, arguments.timeout)
     outcomes = []
     with worker_for(job) as worker:

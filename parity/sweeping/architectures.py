@@ -5,12 +5,12 @@ from __future__ import annotations
 import copy
 import inspect
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from types import ModuleType
 from typing import Any
 
-from parity.configs.reading import config_of, is_config_class
+from parity.configs.reading import config_of, is_config, is_config_class
 from parity.configs.shrinking import shrink
 from parity.errors import ConfigError, UsageError, suggest, summarise
 from parity.harness.port import Port
@@ -93,7 +93,34 @@ def _build(kind: Any, attention: str, config: Any) -> Any:
 
     config = copy.deepcopy(config)
     config._attn_implementation = attention
-    return mindspore_side.built_lazily(lambda: kind(config))
+    port = mindspore_side.built_lazily(lambda: kind(config))
+    _freeze_normed_weights(port)
+    return port
+
+
+def _freeze_normed_weights(port: Any) -> None:
+    """MindSpore cannot compute a layer's weight on the fly, so a weight norm keeps it in a
+    parameter, which each call overwrites from torch's two factors. It needs no counterpart."""
+    for _, cell in port.cells_and_names():
+        own = dict(cell.parameters_and_names(expand=False))
+        if own.keys() >= {"weight_g", "weight_v"}:
+            for name, parameter in cell.parameters_and_names():
+                if name.split(".")[-1] == "weight" and parameter.shape == own["weight_v"].shape:
+                    parameter.requires_grad = False
+
+
+def without_cache(declared: Port) -> Port | None:
+    """The same with ``use_cache`` off in each part of its config. None if it is on in none."""
+    config = copy.deepcopy(declared.config)
+    caching = [part for part in _parts(config) if getattr(part, "use_cache", False)]
+    for part in caching:
+        part.use_cache = False
+    return replace(declared, config=config) if caching else None
+
+
+def _parts(config: Any) -> list[Any]:
+    inner = (part for part in vars(config).values() if is_config(part))
+    return [config, *(each for part in inner for each in _parts(part))]
 
 
 def _require_small(reference: Any, config: Any) -> None:

@@ -12,6 +12,7 @@ from parity.result import Result
 from parity.wording import numbered
 
 AGREES, DIVERGES, UNABLE = VERDICTS = "agrees", "diverges", "unable to run"
+UNCACHED = "Both models ran with use_cache=False, since the port does not run with its cache."
 
 Outcome = Result | NotRun
 
@@ -25,6 +26,11 @@ def verdict_of(outcome: Outcome) -> str:
 def detail_of(outcome: Outcome) -> str:
     if isinstance(outcome, NotRun):
         return outcome.message.strip().partition("\n")[0]
+    is_uncached = any(note.startswith(UNCACHED) for note in outcome.notes)
+    return _findings(outcome) + "; runs only with use_cache=False" * is_uncached
+
+
+def _findings(outcome: Result) -> str:
     if outcome.passed:
         worst = max((output.measurement.error for output in outcome.outputs), default=0)
         skipped = sum(layer.side == "port" for layer in outcome.unpaired)

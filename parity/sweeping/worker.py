@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 import traceback
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from multiprocessing import get_context
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -14,12 +14,14 @@ from tempfile import TemporaryDirectory
 from types import ModuleType
 from typing import Any
 
-from parity.errors import ParityError, UsageError, summarise
+from parity.errors import CheckpointError, ModelError, ParityError, UsageError, summarise
 from parity.harness.cases import Case, Settings
+from parity.harness.port import Port
 from parity.harness.registry import import_source
 from parity.report.run import NotRun
 from parity.result import Result
-from parity.sweeping.architectures import Architecture, declare, find_architectures
+from parity.sweeping.architectures import Architecture, declare, find_architectures, without_cache
+from parity.sweeping.summary import UNCACHED
 
 _START_SECONDS = 600
 _LAST_WORDS = 300
@@ -39,14 +41,26 @@ class Job:
 
 def compare_one(library: ModuleType, architecture: Architecture, job: Job) -> Result | NotRun:
     try:
-        case = Case(declare(library, architecture, job.attention))
-        with case.built(job.settings) as built:
-            return built.compare()
+        return _compare(declare(library, architecture, job.attention), job.settings)
     except ParityError as error:
         return NotRun(architecture.name, str(error))
     except Exception as error:
         trace = "".join(traceback.format_tb(error.__traceback__)[-3:])
         return NotRun(architecture.name, f"Comparing it raised {summarise(error)}\n{trace}")
+
+
+def _compare(declared: Port, settings: Settings) -> Result:
+    """A port that raises is tried again without its cache, which one pass does not need."""
+    try:
+        return Case(declared).compare(settings)
+    except (ModelError, CheckpointError) as error:
+        raised = error if isinstance(error, ModelError) else error.__cause__  # while it was loaded
+        if getattr(raised, "side", "") == "port" and (uncached := without_cache(declared)):
+            with suppress(ParityError):
+                result = Case(uncached).compare(settings)
+                note = f"{UNCACHED} {str(error).splitlines()[0]}"
+                return replace(result, notes=[*result.notes, note])
+        raise
 
 
 def _serve(job: Job, scratch: Path, pipe: Connection) -> None:

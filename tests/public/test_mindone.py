@@ -25,17 +25,17 @@ AGREEING = """
 albert bart beit bert biogpt bloom clip codegen cohere convnext deberta deit dinov2 distilbert
 electra falcon gemma gemma2 gpt2 gpt_neo gpt_neox gptj granite granitemoe llama m2m_100 mamba2
 marian mbart mixtral mobilebert mpnet mpt mt5 olmo opt pegasus phi qwen2 qwen2_moe resnet roberta
-siglip stablelm starcoder2 swin t5 vit whisper xlnet
+siglip stablelm starcoder2 swin t5 vit wav2vec2 whisper xlnet
 """.split()  # noqa: SIM905
 
 
 def test_one_command_sweeps_them(tmp_path):
-    command = ["sweep", "mindone.transformers", *AGREEING, "mistral", "qwen3", "--emulate"]
+    command = ["sweep", "mindone.transformers", *AGREEING, "qwen3", "mistral", "esm", "--emulate"]
     assert main([*command, "--reports", str(tmp_path)]) == 1
     run = load_run(tmp_path / "results.json")
-    assert [result.name for result in run.results if result.passed] == AGREEING
+    assert [result.name for result in run.results if result.passed] == [*AGREEING, "qwen3"]
     assert [result.name for result in run.results if not result.passed] == ["mistral"]
-    assert [case.name for case in run.not_run] == ["qwen3"]
+    assert [case.name for case in run.not_run] == ["esm"]
 
 
 def mask_the_window(port):
@@ -96,6 +96,18 @@ def test_each_divergence_goes_once_it_is_corrected(name, culprit, cause, correct
         culprits = built.compare().culprits
         assert culprits[0].path == culprit and {found.cause for found in culprits} == {cause}
         correct(built.arguments[1])
+        result = built.compare()
+    assert result.passed, str(result)
+
+
+@pytest.mark.parametrize("name", ["wavlm", "wav2vec2-conformer"])
+def test_a_position_convolution_agrees_once_it_has_its_bias(name):
+    library = import_module("mindone.transformers")
+    with Case(declare(library, *find_architectures(library, [name]))).built(EMULATING) as built:
+        assert "pos_conv_embed.conv.bias has no counterpart" in str(built.compare())
+        theirs, ours = (model.encoder.pos_conv_embed.conv for model in built.arguments[:2])
+        ours.weight_norm_cell.has_bias = True
+        ours.weight_norm_cell.bias = ms.Parameter(ms.Tensor(theirs.bias.detach().numpy()))
         result = built.compare()
     assert result.passed, str(result)
 
