@@ -34,6 +34,8 @@ def switches():
 def test_a_reference_on_ascend_runs_without_hf32(monkeypatch):
     matmul, conv = SimpleNamespace(allow_hf32=True), SimpleNamespace(allow_hf32=True)
     monkeypatch.setattr(torch, "npu", SimpleNamespace(matmul=matmul, conv=conv), raising=False)
+    for name in ("is_autocast_enabled", "set_autocast_enabled"):  # torch_npu would name the device
+        monkeypatch.setattr(torch, name, lambda *_: False)
     reference = TorchAdapter(torch.nn.Conv1d(1, 1, 1))
     reference._device = SimpleNamespace(type="npu")
     with reference.evaluating():
