@@ -17,7 +17,7 @@ from parity.report.markdown import summary
 from parity.report.page import render
 from parity.report.run import Check, NotRun, Run
 from parity.report.saving import save_reports
-from parity.report.sections import Chart, Section, Series, Table
+from parity.report.sections import Chart, Fault, Section, Series, Table
 from parity.report.storage import load_run
 from parity.report.views.blocks import chart_data, table_view
 from parity.report.views.faults import cards_of, verdict_of
@@ -118,6 +118,17 @@ def test_every_way_to_fail_is_told_once(run, word, told):
     assert verdict_of(outline).word == word
     assert [card.log for card in cards_of(outline)] == told
     assert word in summary(run) and word in render(run)
+
+
+def test_a_culprit_that_training_finds_again_keeps_its_one_card():
+    first = faulty().culprits[0]
+    again = Fault(first.path, first.cause, first.evidence, first.fix, 3, first.file, first.line)
+    faults = [again, replace(again, cause="optimizer")]
+    run = Run(
+        [faulty()], sections=[Section("training", "encoder", False, "It parts.", faults=faults)]
+    )
+    seen = [[entry.check.suite for entry in card.seen] for card in cards_of(Outline(run))]
+    assert seen == [["forward", "training"], ["forward"], ["training"]]
 
 
 def test_the_tree_follows_the_calls_and_places_what_is_unpaired():

@@ -203,7 +203,8 @@ class Session:
         unknown = [self._cache is None or bool(self._stepper.declared.step)]
 
         def take(slot: trees.Slot, leaf: Any) -> Any:
-            if isinstance(leaf, model.tensor_type) and tuple(leaf.shape[:1]) == (count,):
+            is_tensor = isinstance(leaf, model.tensor_type)
+            if is_tensor and tuple(leaf.shape[:1]) == (count,):
                 if count not in leaf.shape[1:]:
                     self._by_row.add(slot)
                 if slot in self._by_row:

@@ -32,7 +32,7 @@ KEEPER = "parity-keeper"
 
 _BY_CHECK = ("forward", "generation")
 """The suites that ``parity check`` runs."""
-_DIED = "pytest's process crashed or was killed in this test. Its output may say why."
+_DIED = "pytest crashed or was killed in this test, and later ones never ran. See its output."
 
 
 class Gatherer:

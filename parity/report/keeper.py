@@ -6,6 +6,7 @@ It hears of each test as that starts and ends, and imports nothing heavy unless 
 from __future__ import annotations
 
 import json
+import os
 import subprocess
 import sys
 from contextlib import suppress
@@ -14,17 +15,21 @@ from pathlib import Path
 from parity.errors import ParityError
 from parity.report.tally import Tally, Test
 
+_HOME = Path(__file__).parents[2]
+"""It starts here, where no module of the project can pass for one of Python's."""
+
 
 class Keeper:
     def __init__(self, folder: Path, tally: Tally) -> None:
-        self._command = [sys.executable, "-m", __name__, str(folder), json.dumps(tally.asked)]
+        given = str(Path.cwd()), str(folder), json.dumps(tally.asked)
+        self._command = [sys.executable, "-m", __name__, *given]
         self._process: subprocess.Popen[bytes] | None = None
 
     def tell(self, name: tuple[str, str], test: Test) -> None:
         """How the test stands if pytest dies now."""
         with suppress(OSError):  # the run can do without its keeper
             self._process = self._process or subprocess.Popen(
-                self._command, stdin=subprocess.PIPE, start_new_session=True
+                self._command, stdin=subprocess.PIPE, cwd=_HOME, start_new_session=True
             )
             assert self._process.stdin
             self._process.stdin.write(json.dumps([name, vars(test)]).encode() + b"\n")
@@ -36,7 +41,7 @@ class Keeper:
             self._process.communicate()
 
 
-def _keep(folder: str, asked: str) -> str:
+def _keep(project: str, folder: str, asked: str) -> str:
     tally = Tally(json.loads(asked))
     for line in sys.stdin.buffer:
         with suppress(ValueError):  # the last may be cut off
@@ -45,8 +50,10 @@ def _keep(folder: str, asked: str) -> str:
     from parity.report.run import CUT_SHORT, NotRun
     from parity.report.saving import publish
 
+    os.chdir(project)  # the report gives paths from there
     run = tally.run()
-    run.not_run.append(NotRun("pytest", CUT_SHORT))
+    if run.passed:
+        run.not_run.append(NotRun("pytest", CUT_SHORT))
     try:
         return f"pytest has died. These hold the tests that had finished.\n{publish(folder, run)}"
     except ParityError as error:

@@ -74,18 +74,21 @@ def cards_of(outline: Outline) -> list[Card]:
     wrong.sort(key=lambda entry: (outline.suites.index(entry.check.suite), _precision(entry)))
     culprits: dict[tuple[object, ...], Card] = {}
     others: dict[tuple[object, ...], Card] = {}
+    layers: dict[tuple[object, ...], tuple[object, ...]] = {}  # each culprit, and its card's key
     for entry in wrong:
         findings = entry.result.findings if entry.result is not None else []
         for finding in findings:
             first = finding.places[0]
             key = entry.check.subject, first.path, first.cause, first.file, first.line
             _note(culprits, key, _culprit_card(finding, entry))
+            layers |= {(key[0], c.path, c.cause, c.file, c.line): key for c in finding.places}
         teller = _teller(entry, wrong)
         for section in entry.sections:
             for fault in section.faults:
                 told = entry.check.subject, fault.path, fault.cause, fault.fix or fault.evidence
+                layer = entry.check.subject, fault.path, fault.cause, fault.file, fault.line
                 command = teller.check.command or section.command
-                _note(culprits, told, _fault_card(fault, entry, command))
+                _note(culprits, layers.get(layer, told), _fault_card(fault, entry, command))
         rest = _without_faults(entry, wrong) if teller is entry else None
         if rest and (card := _other_card(rest, bool(findings))):
             card.seen = [entry]
