@@ -1,15 +1,18 @@
 """Loading ports of less usual kinds: branches that tie, and weights that torch computes."""
 
+from dataclasses import dataclass
 from functools import partial
 
 import mindspore as ms
 import numpy as np
 import pytest
 import torch
+import transformers
 from torch.nn import utils
 from torch.nn.utils import parametrizations, parametrize, prune
 
 import parity
+from parity.cli import main
 from parity.frameworks.parametrized import computed_in, folded
 from parity.harness import round_trip
 from parity.harness.cases import Case
@@ -33,6 +36,7 @@ KINDS = {
     "weight norm": partial(kinds.vocoder, parametrizations.weight_norm),
     "weight norm by a hook": partial(kinds.vocoder, utils.weight_norm),
 }
+CONVOLUTIONS = ("conv_dim", "conv_kernel", "conv_stride")
 WRAPS = {
     "weight norm": parametrizations.weight_norm,
     "weight norm by a hook": utils.weight_norm,
@@ -128,3 +132,28 @@ def test_names_go_before_a_flag_that_is_wrong():
     kinds.frozen(port.my_student)
     parity.load_weights(reference, port, inputs)
     assert not parity.compare_gradients(reference, port, inputs).passed
+
+
+@pytest.mark.nightly
+def test_a_count_that_the_config_takes_from_a_list_needs_no_reader():
+    @dataclass
+    class Sizes:
+        conv_dim: tuple
+
+    port = parity.Port(
+        "ear",
+        reference=transformers.Wav2Vec2Model,
+        port=lambda sizes: ms.nn.Dense(*sizes.conv_dim[:2]),
+        port_config=Sizes,
+        config=transformers.Wav2Vec2Config(**dict.fromkeys(CONVOLUTIONS, (2, 2))),
+    )
+    fields = parity.translate_config(transformers.Wav2Vec2Config(), port).fields
+    (count,) = (field for field in fields if field.name == "num_feat_extract_layers")
+    assert (count.error, count.remark) == (
+        False,
+        "it is the length of conv_dim, which the port reads",
+    )
+
+
+def test_the_weights_of_a_declared_port_take_emulation():
+    assert main(["weights", "gpt2", "--emulate"]) == 0

@@ -14,7 +14,7 @@ from parity.configs.effects import UNKNOWN
 from parity.configs.findings import Finding, TranslatedConfig, spell
 from parity.configs.names import group, meaning
 from parity.configs.reading import Fields, is_config, saved_fields
-from parity.configs.schema import REQUIRED
+from parity.configs.schema import REQUIRED, parameters_of
 from parity.configs.slips import misspelt
 from parity.configs.translation import Target, Translation, levels_of, values_by_path
 from parity.configs.watching import WHOLE, attributes_of
@@ -148,6 +148,8 @@ class _Review:
             error, why = True, f"the port never reads its {', '.join(lost)}"
         else:
             error, why = judge.judge(prefix, name, fixed)
+            if error and fixed is UNKNOWN and (counted := self._counted(prefix, name)):
+                error, why = False, f"it is the length of {counted}, which the port reads"
         if error and name == "rope_scaling" and name not in shown:
             why = f"this is rope_scaling; {why}"
         if error and self.translation and not is_config(self.built) and not lost:
@@ -156,6 +158,16 @@ class _Review:
             why += f" ({kind} holds it as {takers})" if takers else ""
             why += f" ({kind} has no field for it)" * (not takers and fixed is UNKNOWN)
         return Finding(shown, value, "unsupported", (), why, error)
+
+    def _counted(self, prefix: str, name: str) -> str | None:
+        """The list whose length the config's class keeps in this field, if the port reads it."""
+        level = self.levels[prefix]
+        if self.reference.stands_in or name in parameters_of(type(level.config)):
+            return None
+        lists = (n for n, v in level.fields.items() if isinstance(v, list | tuple))
+        alike = (n for n in lists if len(level.fields[n]) == level.fields[name])
+        is_count = name.startswith(("num_", "n_"))
+        return next((n for n in alike if is_count and self._readers(prefix + n)), None)
 
     def _supported(self, shown: str, value: Any, given: bool, readers: list[Target]) -> Finding:
         names = tuple(target.path for target in readers)

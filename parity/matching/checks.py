@@ -137,8 +137,9 @@ class Checker:
 
     def _activation(self, tensor: Any) -> Array | None:
         port = self._port
-        if not isinstance(tensor, port.tensor_type) or "float" not in port.dtype_of(tensor):
+        dtype = port.dtype_of(tensor) if isinstance(tensor, port.tensor_type) else ""
+        if "float" not in dtype:
             return None
-        self._exact = max(self._exact, _EXACT.get(port.dtype_of(tensor), 0))
+        self._exact = max(self._exact, _EXACT.get(dtype, 0))
         array = port.to_numpy(tensor)
         return array if array.size and not is_mask(array) else None

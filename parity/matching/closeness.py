@@ -66,6 +66,9 @@ class Activation:
         """None if the two cannot be set side by side."""
         if ours.size != self.array.size or ours.size == 1:
             return self._by_rows(ours)
+        has_same_numbers = is_telling(moments) and moments.near(self.moments)
+        if has_same_numbers and self._is_in_order(ours):
+            return Closeness(0)
         places, theirs = self._sample
         found = None
         for view in self._views(ours.shape):
@@ -74,10 +77,15 @@ class Activation:
                 found = Closeness(distance, view)
             if distance < _SAME:
                 break
-        has_same_numbers = is_telling(moments) and moments.near(self.moments)
         if found and has_same_numbers and (found.distance < _SAME or self._may_be_laid_as(ours)):
             return Closeness(0)
         return found
+
+    def _is_in_order(self, ours: Array) -> bool:
+        """The usual case, told from some elements. A prime spacing reaches every channel."""
+        step = next((prime for prime in (101, 11) if ours.size > 4096 * prime), 1)
+        gaps = ours.reshape(-1)[::step] - self.array.reshape(-1)[::step]
+        return bool(np.abs(gaps).max() < _SAME * self.moments.rms)
 
     def _may_be_laid_as(self, ours: Array) -> bool:
         """Whether the same numbers in another order are a layout, and not channels mixed up."""

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from parity.capture.masks import is_mask
+from parity.conversion.copying import contiguous
 from parity.matching.arranging import arrange
 from parity.matching.bundles import Bundle
 from parity.matching.closeness import Activation
@@ -92,7 +93,7 @@ class Loader:
         source = self.loads[entry].source
         if source == KEEP:
             return course.port.own_values(entry).copy()
-        return source.make(course.probes.__getitem__)
+        return contiguous(source.make(course.probes.__getitem__))
 
     def _biases(self, node: Node) -> int:
         return sum(role_of(entry) == "bias" for entry in self._course.held[node])

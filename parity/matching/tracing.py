@@ -32,6 +32,7 @@ _ROWS_OUT |= {"multi_head_attention_forward"}
 _UNORIENTED = {"einsum", "tensordot", "bilinear", "grouped_mm"}
 _MULTIPLYING = PRODUCTS | _ROWS_OUT | _UNORIENTED
 _SLICING = {"getitem", "split", "chunk", "unbind", "narrow", "select", "tensor_split"}
+_COPYING = {"clone", "contiguous", "detach", "dropout", "float", "reshape", "to", "type_as"}
 _LIKE = {"to", "type_as", "expand_as", "view_as", "reshape_as"}
 """They read only the type or shape of their second tensor."""
 _ADDING = {"add", "radd", "iadd"}
@@ -103,7 +104,10 @@ class _Tracer:
         for tensor in results:
             if flow.origin and len(flows) == 1:
                 self._watch_reshaping(name, tensor, *flow.origin)
-            moved = len(tensors) == 1 and self._reference.rearranges(tensors[0], tensor)
+            moved = len(tensors) == 1 and (
+                (name in _COPYING and tensor.dtype == tensors[0].dtype)
+                or self._reference.rearranges(tensors[0], tensor)
+            )
             if tensor.is_floating_point() and tensor.numel() > 1 and flow.upstream and not moved:
                 moments = Moments.of(self._reference.to_numpy(tensor))
                 scored = flow.nearest * bool(flow.head)
