@@ -18,7 +18,7 @@ from parity.diagnosis.registry import Diagnoser, with_installed
 from parity.environment import listing_emulated
 from parity.errors import UsageError
 from parity.examination import Examination
-from parity.frameworks.attributes import snapshot
+from parity.frameworks.attributes import Snapshot
 from parity.frameworks.devices import Device
 from parity.judging.limits import Excuses, Limits, LimitTable, load_limits, select
 from parity.judging.verdict import Excused
@@ -100,7 +100,7 @@ def compare(
     causes = with_installed(diagnosers)
     rules = load_limits(limits)
     excused = resolve_excuses(excuse or Excuses(), theirs.weights, ours)
-    reset = snapshot(ours)
+    reset = Snapshot(ours)
 
     with compiling.in_mode(mode), ExitStack() as undo:
         working = undo.enter_context(theirs.working_in(dtype, ours))

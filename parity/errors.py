@@ -16,6 +16,7 @@ _NO_KERNEL = re.compile(
     r"|For (\w+), inputs shape cannot be broadcast on CPU"
     r"|Unsupported op \[(\w+)\]"
     r"|Can ?not select a valid kernel info for \[([\w/-]+)\]"
+    r"|(?:with an adapter|types for the current operator are).*?node is \S*?(\w+)-op\d"
     r"|(aclnn\w+) (?:or \w+ )?not in "
     r"|(aclnn\w+)GetWorkspaceSize call failed(?s:.*?)should be in dtype support list"
     r"|(\w+)'? (?:only supports Ascend|is only supported on Ascend|method support Ascend only)"

@@ -11,6 +11,8 @@ import numpy as np
 
 from parity.diagnosis.registry import Diagnoser
 from parity.errors import ModelError
+from parity.frameworks.attributes import Snapshot
+from parity.judging.blind_spots import blind_spots
 from parity.judging.conditioning import rounding_limits
 from parity.judging.culprits import Finding, how_far
 from parity.judging.rates import rate_findings
@@ -26,6 +28,7 @@ from parity.runs.free import FreeRun, run_free
 from parity.runs.inexact import drift_limits, kernel_notes
 from parity.runs.oracle import Oracle
 from parity.runs.probing import Probe, failed_probes
+from parity.runs.stale import kept_samples, stale_findings
 from parity.runs.trace import Plan, Trace
 from parity.runs.trials import isolate, isolate_again
 
@@ -41,7 +44,7 @@ class Examination:
     progress: Callable[[str], None]
 
     def run(
-        self, name: str, pins: Pins, describe: Callable[[], Environment], reset: Callable[[], None]
+        self, name: str, pins: Pins, describe: Callable[[], Environment], reset: Snapshot
     ) -> Result:
         bench, theirs, excused = self.bench, self.reference, self.excused
         lacking = {
@@ -53,7 +56,7 @@ class Examination:
         trace = isolate(bench, Plan(pins=pins), lacking, self.record)
         if trace.error:
             raise _raised_in(trace.error, run_free(bench, trace))
-        environment, compiled = describe(), None
+        environment, compiled, kept = describe(), None, kept_samples(bench, reset)
         if environment.mode != "pynative":
             self.progress("compiling the port")
             compiled = run_compiled(bench, trace, reset)
@@ -79,6 +82,9 @@ class Examination:
             trace, free = second, run_free(bench, second)
             verdict = partial(judge, name, environment, bench, trace, free, None, excused, probed)
             result = verdict()
+        if result.passed and not compiled and (stale := stale_findings(bench, reset, kept)):
+            probed += stale
+            result = verdict()
         if result.culprits:
             from parity.diagnosis.causes import Causes
 
@@ -88,6 +94,7 @@ class Examination:
             if trace.origins:
                 result = verdict(causes.diagnose)
         result.notes.extend(notes + kernel_notes(trace, drifting, result))
+        result.notes.extend(blind_spots(bench, theirs.inputs) if result.passed else ())
         error = free.error or (compiled and compiled.final.error)
         if error and not any(culprit.cause == "shape" for culprit in result.culprits):
             raise error

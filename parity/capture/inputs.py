@@ -125,8 +125,8 @@ class Feed:
             # **kwargs would swallow a misspelt name, and the model would run without that input.
             if not open_ended or get_close_matches(name, unused, cutoff=0.88):
                 raise UsageError(
-                    f"{method} has no argument {name!r}.{suggest(name, unused)} {takes} Rename the "
-                    "input, or pass a tuple if the two models name their arguments differently."
+                    f"{method} has no argument {name!r}.{suggest(name, unused)} {takes} Give the "
+                    "two models' arguments the inputs' names, or pass the inputs as a tuple."
                 )
         try:
             invoke(signature.bind if complete else signature.bind_partial, self.arguments)

@@ -20,6 +20,7 @@ from parity.errors import origin, summarise
 from parity.judging.blame import Fault
 from parity.judging.culprits import Charge, Diagnosis
 from parity.judging.measure import measure
+from parity.judging.structure import skipped_modules
 from parity.records import Array, Node, Value, data
 from parity.runs.bench import Bench
 from parity.runs.focus import rerun
@@ -139,7 +140,9 @@ class Causes:
         nodes = [node, site.frame.node] if site.ends_leaf else [node]
         earlier = self._trace.sites[max(site.index - _RECENT, 0) : site.index + 1]
         self._now = max(seen.view.value.time for seen in earlier if seen.view)
-        return self._examine(nodes, patient, lambda: self._steps.get(view.value), place)
+        diagnosis = self._examine(nodes, patient, lambda: self._steps.get(view.value), place)
+        is_vague = not diagnosis or diagnosis.cause in ("wiring", "unknown")
+        return (is_vague and skipped_modules(site, self._bench, self._trace)) or diagnosis
 
     def _of_probe(self, probe: Probe) -> Diagnosis | None:
         port = self._bench.port
@@ -221,7 +224,7 @@ class Causes:
     def _at_hand(self, value: Value) -> list[tuple[str, Array]]:
         values = self._bench.recording.values[max(self._now - _RECENT, 0) : self._now + 1]
         others = (other for other in reversed(data(values)) if other.content != value.content)
-        return [(_name_of(other), read_only(other.load())) for other in others]
+        return [(_name_of(other, value), read_only(other.load())) for other in others]
 
     @cached_property
     def _steps(self) -> dict[Value, Step]:
@@ -242,11 +245,20 @@ class Causes:
         return self._bench.padding.masks
 
 
-def _name_of(value: Value) -> str:
-    maker = value.maker
+def _name_of(value: Value, due: Value) -> str:
+    """In words that are alike for every block."""
+    maker, around = value.maker, due.maker
     if maker is None:
         return "the model's input"
+    while around and around.parent:
+        if around.node.children and value in around.inputs.values():
+            return f"the input of the reference's {around.node.kind.__name__}"
+        around = around.parent
     if any(made.content == value.content for made in maker.outputs.values()):
-        return f"the result of {maker.node.name or 'the model'}"
+        return f"the result of {_called(maker.node)}"
     taker = next((call for call in maker.children if value in call.inputs.values()), None)
-    return f"the input of {taker.node.name}" if taker else "an earlier tensor"
+    return f"the input of {_called(taker.node)}" if taker else "an earlier tensor"
+
+
+def _called(node: Node) -> str:
+    return f"a {node.kind.__name__}" if node.name.isdigit() else node.name or "the model"

@@ -63,8 +63,23 @@ def lone(charge: Charge, links: Links, reference: Oracle) -> Diagnosis:
     part = next(each for each in charge.weights if each.weight is ours[0])
     if part.missing < part.lines:
         holds = "only a part of the reference's numbers"
+    if not theirs and part.missing == part.lines and not _any_is_left(links):
+        evidence = f"Its {leaf} holds {holds}, and the reference has no weight left for it."
+        fix = "Remove it. If the reference ties that weight to another, tie it too."
+        fix = "Build it with has_bias=False." if leaf == "bias" else fix
+        return Diagnosis("weight-not-loaded", evidence, fix)
     fix = _LOAD if theirs else f"{_LOAD} Remove it if the reference has no such weight."
     return Diagnosis("weight-not-loaded", f"Its {leaf} holds {holds}.", fix)
+
+
+def _any_is_left(links: Links) -> bool:
+    """Whether the reference may have a weight that the port lacks."""
+    constants = {mark.constant for mark in links.port}
+    return any(
+        links.missing_lines(mark)[0] if mark.constant is None else mark.constant not in constants
+        for mark in links.reference
+        if mark.weight.required
+    )
 
 
 def _related(

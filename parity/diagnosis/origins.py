@@ -60,7 +60,8 @@ def _owing_mask(frame: Frame, scene: Scene) -> Frame:
     is_causal = all((b == ~np.tri(b.shape[2], b.shape[3], dtype=bool)).all() for b in blocked)
     while frame.parent:
         has_gap = any(argument is None for argument in (frame.arguments or {}).values())
-        has_none = all(site.item.is_data and site.view for site in frame.inputs)
+        wrong = {site.item for child in frame.children for site in child.inputs if site.failure}
+        has_none = all(s.item.is_data and (s.view or s.item in wrong) for s in frame.inputs)
         if not (frame.node.builtin or (has_gap and has_none and not is_causal)):
             break
         frame = frame.parent

@@ -2,29 +2,47 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 from parity.frameworks.adapter import Adapter
+from parity.records import Node
 
 
-def snapshot(model: Adapter) -> Callable[[], None]:
-    """A function that puts each part's own attributes, lists and dicts back as they are now."""
-    inherited = model.framework_attributes()
-    saved = []
-    for part in model.parts.values():
-        attributes: dict[str, Any] = vars(part)
-        own = {name: attributes[name] for name in attributes.keys() - inherited}
-        contents = [(held, held.copy()) for held in own.values() if type(held) in (list, dict)]
-        saved.append((attributes, own, contents))
+class Snapshot:
+    """Called, it puts each part's own attributes, lists and dicts back as they were."""
 
-    def reset() -> None:
-        for attributes, own, contents in saved:
-            for name in attributes.keys() - own.keys() - inherited:
+    def __init__(self, model: Adapter) -> None:
+        self._inherited = inherited = model.framework_attributes()
+        self._saved = []
+        for node, part in model.parts.items():
+            attributes: dict[str, Any] = vars(part)
+            own = {name: attributes[name] for name in attributes.keys() - inherited}
+            contents = {n: held.copy() for n, held in own.items() if type(held) in (list, dict)}
+            self._saved.append((node, attributes, own, contents))
+
+    def __call__(self) -> None:
+        for _, attributes, own, contents in self._saved:
+            for name in attributes.keys() - own.keys() - self._inherited:
                 del attributes[name]
             attributes.update(own)
-            for held, content in contents:
+            for name, content in contents.items():
+                held = own[name]
                 held.clear()
                 (held.extend if isinstance(held, list) else held.update)(content)
 
-    return reset
+    def changes(self) -> dict[tuple[Node, str], Any]:
+        """The attributes that hold other objects by now."""
+        return {
+            (node, name): attributes[name]
+            for node, attributes, own, contents in self._saved
+            for name in sorted(attributes.keys() - self._inherited)
+            if attributes[name] is not own.get(name)
+            or (name in contents and _members(contents[name]) != _members(attributes[name]))
+        }
+
+
+def _members(container: Any) -> list[int]:
+    return list(map(id, container.values() if isinstance(container, dict) else container))
+
+
+snapshot = Snapshot

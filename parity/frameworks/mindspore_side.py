@@ -23,11 +23,13 @@ import numpy as np
 from mindspore import nn, ops
 from mindspore.nn.utils import no_init_parameters
 
+from parity import trees
 from parity.chunks import CHUNK
 from parity.errors import CheckpointError, DeviceError, ModelError, summarise
 from parity.frameworks import compiling
 from parity.frameworks.adapter import Adapter, Observer
 from parity.frameworks.devices import Device
+from parity.frameworks.kernels import overwrite
 from parity.records import Array, Entry, Node, Weight
 
 VERSION = str(ms.__version__)
@@ -64,7 +66,7 @@ def _name_of(dtype: Any) -> str:
 
 def current_device() -> str:
     kind = str(ms.get_context("device_target")).lower()
-    return kind if kind == "cpu" else f"{kind}:{ms.get_current_device().device_id}"
+    return kind if kind == "cpu" else f"{kind}:{ms.get_context('device_id')}"
 
 
 def require_device(device: Device) -> None:
@@ -86,7 +88,7 @@ def require_device(device: Device) -> None:
         )
 
 
-def use_device(device: Device) -> None:
+def use_device(device: Device, deterministic: bool = True) -> None:
     """Select the device for this process, with exact and repeatable float32 arithmetic."""
     require_device(device)
     target = _TARGETS[device.kind]
@@ -109,7 +111,7 @@ def use_device(device: Device) -> None:
             "are chosen once in a process, so select them before anything else uses MindSpore."
         ) from error
     with suppress(RuntimeError):  # it can be set only once, and an earlier choice stands
-        ms.set_deterministic(True)
+        ms.set_deterministic(deterministic)
 
 
 @contextmanager
@@ -319,10 +321,19 @@ class MindSporeAdapter(Adapter):
             if is_compiled and not tensor.has_init:
                 address = tensor.data_ptr()
                 if address and not any(address in memory for memory in foreign):
-                    tensor.copy_(self.from_numpy(array, entry.dtype))
+                    overwrite(tensor, self.from_numpy(array, entry.dtype))
                     continue
             _store(tensor, array)
         _initialise_rest(self.model)
+
+    def unregistered(self) -> Iterator[tuple[Node, str]]:
+        """The attributes that hold cells with weights in a container that is not MindSpore's."""
+        known, inherited = set(map(id, self.parts.values())), self.framework_attributes()
+        for node, part in self.parts.items():
+            for name in (name for name in vars(part) if name not in inherited):
+                cells = (cell for _, cell in trees.leaves(vars(part)[name], nn.Cell))
+                if any(id(cell) not in known and cell.trainable_params() for cell in cells):
+                    yield node, name
 
     def call_site(self) -> tuple[str, int] | None:
         """The line of the user's code that is calling a cell now."""

@@ -19,7 +19,7 @@ def locate(
 ) -> Place | None:
     """Where the cell was built if it is the framework's or its weights are wrong; else its code."""
     if node.builtin or weights:
-        place = _built_at(node) or (frame and frame.called_at)
+        place = built_at(node) or (frame and frame.called_at)
         return place or (None if node.builtin else _defined_at(node))
     if handed_over and handed_over.side == "input" and handed_over.supplier is frame:
         return handed_over.frame.called_at
@@ -32,12 +32,16 @@ def _defined_at(node: Node) -> Place | None:
     return code and (code.co_filename, code.co_firstlineno)
 
 
-def _built_at(node: Node) -> Place | None:
-    """The assignment to the attribute that holds it, in the nearest class that the user wrote."""
+def built_at(node: Node, attribute: str | None = None) -> Place | None:
+    """The assignment to the attribute that holds it, in the nearest class that the user wrote.
+
+    Or the assignment to that attribute of its own.
+    """
     kind = node.kind.__name__
-    while node.parent and node.parent.builtin:
+    while not attribute and node.parent and node.parent.builtin:
         node = node.parent
-    for owner in node.parent.kind.__mro__ if node.parent else ():
+    holder, name = (node, attribute) if attribute else (node.parent, node.name)
+    for owner in holder.kind.__mro__ if holder else ():
         initialiser = inspect.unwrap(vars(owner).get("__init__", object.__init__))
         try:
             lines, first = inspect.getsourcelines(initialiser)
@@ -47,7 +51,7 @@ def _built_at(node: Node) -> Place | None:
         assignments = [
             statement
             for statement in ast.walk(tree)
-            if isinstance(statement, ast.Assign | ast.AnnAssign) and _assigns(statement, node.name)
+            if isinstance(statement, ast.Assign | ast.AnnAssign) and _assigns(statement, name)
         ]
         # In a container, or among several branches, go to the line that names the cell's class.
         naming = [

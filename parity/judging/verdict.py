@@ -11,7 +11,8 @@ from parity.judging.compiled import adopt_own_errors, compiled_findings, compile
 from parity.judging.culprits import Charge, Finding, attach_detail, name_culprits
 from parity.judging.layers import layer_records, unpaired_layers
 from parity.judging.limits import select
-from parity.judging.weights import lone_weights
+from parity.judging.structure import charge_unregistered, merge_shared_blocks, orphan_problems
+from parity.judging.weights import LoneWeight, lone_weights
 from parity.records import Node
 from parity.result import (
     Bound,
@@ -58,11 +59,9 @@ def judge(
     notes = list(final.alignment.notes)
     healed = adopt_own_errors(compiled, trace, bench.limits) if compiled else set()
 
+    orphans: list[LoneWeight] = []
     for lone in lone_weights(bench.links, root, bench.recording, trace, excused.weights):
-        if lone.cell:
-            charges[lone.cell].weights.append(lone)
-        else:
-            problems.append(Problem("weight", lone.sentence))
+        (charges[lone.cell].weights if lone.cell else orphans).append(lone)
     found = find_faults(bench, trace, set(charges))
     redirected = set[Frame]()
     for number, fault in enumerate(found):
@@ -80,6 +79,10 @@ def judge(
     for frame in trace.frames:
         if found and _holds_anothers_weights(frame) and frame not in redirected:
             charges[frame.node].misplaced = True
+    if charges:
+        merge_shared_blocks(charges, trace)
+    if not charge_unregistered(charges, bench, orphans):
+        problems += orphan_problems(orphans, bench.recording.root)
     if compiled:
         for node, finding in compiled_findings(compiled, trace, bench.limits, healed):
             charges[node].findings.append(finding)
@@ -101,6 +104,7 @@ def judge(
     for node, finding in probed:
         if finding.diagnosis or not charges[node].weights:
             charges[node].findings.append(finding)
+    faults = [fault for charge in charges.values() for fault in charge.faults]
     layers = layer_records(bench, trace, free, faults, tolerated, set(charges))
     makers = {site.slot: site.item.cell for top in trace.frames[:1] for site in top.outputs}
     due = final.values

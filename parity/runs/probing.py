@@ -23,6 +23,9 @@ _NORM_SPREADS = (1e-3, 3e2)
 _ACTIVATION_SPREADS = (2.0, 20.0)
 _SHORT = 3
 
+Views = tuple[View, View]
+"""The reference's input and result, as the cell lays them out."""
+
 
 @dataclass
 class Probe:
@@ -32,6 +35,7 @@ class Probe:
     reference: Oracle
     frame: Frame
     call: Call
+    views: Views
     shape: Shape
     spread: float
 
@@ -41,7 +45,7 @@ class Probe:
 
     @property
     def limit(self) -> Bound:
-        return self.bench.limits.own(self.frame.node, value=self._views[1].value)
+        return self.bench.limits.own(self.frame.node, value=self.views[1].value)
 
     def due(self, given: Array | None = None) -> Value:
         array = self.reference.respond(self.call.node, self.given if given is None else given)
@@ -50,7 +54,7 @@ class Probe:
     def attempt(self, treatment: Treatment | None = None) -> Array:
         """The cell's result, in the reference's layout."""
         port, site = self.bench.port, self.frame.inputs[0]
-        first, last = self._views
+        first, last = self.views
         is_whole = self.shape == first.value.shape
         dtype = treatment.dtype_for(site.dtype) if treatment else site.dtype
         tensor = port.from_numpy(first.restore(self.given) if is_whole else self.given, dtype)
@@ -73,12 +77,6 @@ class Probe:
     def is_plainly_right(self, ours: Array, theirs: Array) -> bool:
         return bool(np.abs(ours - theirs).max() <= self.limit.value * np.abs(theirs).mean())
 
-    @property
-    def _views(self) -> tuple[View, View]:
-        first, last = self.frame.inputs[0].view, self.frame.outputs[0].view
-        assert first and last
-        return first, last
-
 
 def failed_probes(
     bench: Bench, trace: Trace, reference: Oracle
@@ -86,16 +84,17 @@ def failed_probes(
     """At most one for each cell."""
     tried, failed = set[tuple[Node, Node]](), set[Node]()
     for frame in filter(_is_simple, trace.frames):
-        call = None if frame.node in failed else _counterpart(frame)
-        if not call or (frame.node, call.node) in tried or bench.limits.own(frame.node).absolute:
+        pair = None if frame.node in failed else _by_values(frame) or _by_weights(frame)
+        if not pair or (frame.node, pair[0].node) in tried or bench.limits.own(frame.node).absolute:
             continue
+        call, views = pair
         tried.add((frame.node, call.node))
         made = frame.outputs[0]
         is_remade = made.item.is_remade or (made.view and made.view.value.is_remade)
         if is_remade and not _is_norm(call):
             continue  # either side may finish the activation outside it
-        shape = _shape(frame, call)
-        probes = [Probe(bench, reference, frame, call, shape, each) for each in spreads_for(call)]
+        shape = _shape(views[0], call)
+        probes = [Probe(bench, reference, frame, call, views, shape, s) for s in spreads_for(call)]
         for probe in () if _pass_together(probes) else probes:
             if found := _failure(probe):
                 failed.add(frame.node)
@@ -107,7 +106,7 @@ def _pass_together(probes: list[Probe]) -> bool:
     """A call of the port costs far more than so few numbers do, so they go in as one batch."""
     first = probes[0]
     port, site = first.bench.port, first.frame.inputs[0]
-    if not site.view or first.shape == site.view.value.shape or first.shape[0] > _SHORT:
+    if first.shape == first.views[0].value.shape or first.shape[0] > _SHORT:
         return False
     batch = port.from_numpy(np.concatenate([probe.given for probe in probes]), site.dtype)
     try:
@@ -138,7 +137,7 @@ def _agree_on_a_slice(probe: Probe) -> bool:
     class Slice(Probe):
         @property
         def given(self) -> Array:
-            whole = self._views[0].value.load()
+            whole = self.views[0].value.load()
             return np.ascontiguousarray(whole[tuple(map(slice, self.shape))])
 
     found = Slice(**vars(probe)).error()
@@ -162,25 +161,34 @@ def _is_simple(frame: Frame) -> bool:
     if not frame.outputs or not all(map(_is_vector, frame.node.weights)):
         return False
     first, last = frame.inputs[0], frame.outputs[0]
-    if not (first.view and last.view and first.item.is_data) or len(first.slot) > 1:
+    if not first.item.is_data or len(first.slot) > 1 or first.item.size != last.item.size:
         return False
-    if first.failure or (frame.anchor and frame.anchor.misplaced):
-        return False
-    given, made = first.view.value, last.view.value
-    return given.shape == made.shape and given.content != made.content
+    return not (first.failure or (frame.anchor and frame.anchor.misplaced))
 
 
 def _is_vector(weight: Weight) -> bool:
     return weight.size == max(weight.shape, default=1)
 
 
-def _counterpart(frame: Frame) -> Call | None:
-    sides = [{site.view.value.content} for site in (*frame.inputs, *frame.outputs) if site.view]
+def _by_values(frame: Frame) -> tuple[Call, Views] | None:
+    first, last = frame.inputs[0].view, frame.outputs[0].view
+    if not first or not last or first.value.shape != last.value.shape:
+        return None
     for call in frame.counterparts:
         theirs = [{v.content for v in side.values()} for side in (call.inputs, call.outputs)]
-        if theirs == sides and is_probed(call):
-            return call
+        if theirs == [{first.value.content}, {last.value.content}] and is_probed(call):
+            return call, (first, last)
     return None
+
+
+def _by_weights(frame: Frame) -> tuple[Call, Views] | None:
+    """A norm that works on other rows than the reference's, such as the unpadded tokens alone."""
+    anchor, site = frame.anchor, frame.inputs[0]
+    if site.view or not anchor or not anchor.shares or not is_probed(call := anchor.calls[0]):
+        return None
+    (given,), (made,) = call.inputs.values(), call.outputs.values()
+    is_alike = site.item.shape[-1:] == given.shape[-1:] == (call.weights[0].size,)
+    return (call, (View.plain(given), View.plain(made))) if is_alike else None
 
 
 def is_probed(call: Call) -> bool:
@@ -202,10 +210,8 @@ def spreads_for(call: Call) -> tuple[float, ...]:
     return _NORM_SPREADS if _is_norm(call) else _ACTIVATION_SPREADS
 
 
-def _shape(frame: Frame, call: Call) -> Shape:
+def _shape(view: View, call: Call) -> Shape:
     """The real one, cut short if both sides lay it alike."""
-    view = frame.inputs[0].view
-    assert view
     shape = view.value.shape
     is_alike = view.layout.shape == shape and len(view.layout.split) <= 1
     return shortened(shape, call) if is_alike else shape

@@ -159,7 +159,7 @@ class FullPrecision(Treatment):
         return "float32" if dtype in UNITS else dtype
 
     def handle(self, kernel: Kernel) -> Any:
-        result = kernel.launch(list(map(self._wide, kernel.arguments)))
+        result = kernel.launch_widened(list(map(self._wide, kernel.arguments)))
         if (found := self._float(result)) and found[1] in UNITS:
             return widened(kernel.arguments[0]) if kernel.name == "Cast" else self._wide(result)
         return result

@@ -27,6 +27,7 @@ from parity.records import Array
 from parity.steps import Step
 
 _MOST = 8
+_POOLS = ("adaptive_avg_pool1d", "avg_pool1d")
 _ROUNDING = 0.3
 """Rounding makes no larger error."""
 
@@ -44,9 +45,7 @@ def bias(scene: Scene) -> Iterator[Mistake]:
         is_added = any(u.name == "add" or u.arguments.get("bias") is step for u in users)
         if step.value.ndim == 1 and is_added:
             fix = "Add the bias once."
-            yield Mistake(
-                "bias", "It holds the bias, but does not add it.", fix, {step: like(0, step)}
-            )
+            yield Mistake("bias", "It does not add the bias.", fix, {step: like(0, step)})
             yield Mistake("bias", "It adds the bias twice.", fix, {step: 2 * step.value})
 
 
@@ -92,6 +91,20 @@ def selection(scene: Scene) -> Iterator[Mistake]:
             ):
                 evidence = f"It takes {what}; the reference takes token {due}."
                 yield Mistake("wiring", evidence, f"Take token {due}.", {step: array})
+
+
+def pooling(scene: Scene) -> Iterator[Mistake]:
+    """One token, or the largest, where the reference averages them."""
+    shape = scene.target.shape
+    for step in scene.named("known") if scene.named("mean", "sum", *_POOLS) else ():
+        if step.value.ndim == 3 and step.shape[::2] == shape:
+            for what, array in (
+                ("token 0", step.value[:, 0]),
+                ("the last token", step.value[:, -1]),
+                ("the largest over the tokens", step.value.max(1)),
+            ):
+                evidence = f"It takes {what}; the reference averages the tokens."
+                yield Mistake("wiring", evidence, "Take their mean.", {scene.target: array})
 
 
 def loss(scene: Scene) -> Iterator[Mistake]:

@@ -81,6 +81,15 @@ def _terms(scene: Scene) -> Iterator[tuple[Step, Step]]:
             is_table = operand.weight is not None and operand.value.ndim > 2
             if (is_table or is_positional(operand)) and len(np.unique(operand.value)) > 2:
                 yield step, operand
+                yield from ((step, part) for part in _learned_parts(operand))
+
+
+def _learned_parts(term: Step) -> list[Step]:
+    """Of a bias that a mask was added to first."""
+    while term.operands and (term.name in MOVES or term.name == "clamp_min"):
+        term = term.operands[0]
+    parts = [part for part in term.operands if "weights" in part.origin]
+    return parts if term.name == "add" and len(parts) < len(term.operands) else []
 
 
 def _open(step: Step, array: Array) -> Changes:
@@ -107,7 +116,7 @@ def term(scene: Scene) -> Iterator[Mistake]:
                 and "weights" in part.origin
             ):
                 evidence = "Its position bias is mirrored: it has query and key exchanged."
-                fix = "The relative position is the key's minus the query's."
+                fix = "Change the sign of the relative position."
                 yield Mistake("position", evidence, fix, _open(part, part.value.swapaxes(-1, -2)))
         if what == "position table":
             for evidence, array in _layouts(value):

@@ -69,6 +69,19 @@ def operands(scene: Scene) -> Iterator[Mistake]:
                 yield Mistake("embedding", evidence, "Add that term.", {term: like(0, term)})
 
 
+def rearranged(scene: Scene) -> Iterator[Mistake]:
+    """A sublayer's result in another order, as when windows are put back wrongly."""
+    for step, skip, branch in _sums(scene):
+        if unmoved(scene.target) is step and scene.port.size == step.value.size > 16:
+            ours = scene.port.reshape(step.shape)
+            if close(
+                np.sort(ours - skip.value, None), np.sort(branch.value, None), scene.tolerance
+            ):
+                evidence = "It adds the sublayer's result to the residual in another order."
+                fix = "Undo each transposition and shift. A reshape transposes nothing."
+                yield Mistake("layout", evidence, fix, {step: ours})
+
+
 def combination(scene: Scene) -> Iterator[Mistake]:
     """The port's tensor is one that the reference has elsewhere, or has such a one added."""
     target = scene.target

@@ -18,7 +18,11 @@ def scale_of(scene: Scene, attention: Attention) -> float:
     while users := [user for user in scene.users[step] if user.name in MOVES or factor_of(user)]:
         step = users[0]
         total *= factor_of(step) or 1
-    return total
+    # A soft cap divides the scores by a number, and multiplies their tanh by it.
+    capped = (
+        user for tanh in scene.users[step] if tanh.name == "tanh" for user in scene.users[tanh]
+    )
+    return total * next(filter(None, map(factor_of, capped)), 1)
 
 
 def scale(scene: Scene) -> Iterator[Mistake]:
@@ -36,6 +40,7 @@ def scale(scene: Scene) -> Iterator[Mistake]:
         found = scene.fit(scaled, usual, log=True)
         if not math.isnan(found):
             evidence = f"Its scores are scaled by {ratio(found)}, the reference's by {ratio(due)}."
-            fix = f"Multiply the scores by {ratio(due)}, once; a head is {width} wide."
+            why = "." if abs(due * width**0.5 - 1) > 1e-4 else f"; a head is {width} wide."
+            fix = f"Multiply the scores by {ratio(due)}, once{why}"
             fix = "Do not scale the scores." if due == 1 else fix
             yield Mistake("attention-scale", evidence, fix, scaled(found))
