@@ -5,7 +5,8 @@ from __future__ import annotations
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from parity.capture.inputs import Feed, Inputs
@@ -13,7 +14,7 @@ from parity.comparison import collector_paused, compare, require_models, resolve
 from parity.environment import environment_of, listing_emulated
 from parity.errors import ModelError, ParityError, UsageError
 from parity.frameworks.attributes import snapshot
-from parity.gradients import waking
+from parity.gradients import padding, waking
 from parity.gradients.blame import find_faults
 from parity.gradients.drift import read_free
 from parity.gradients.expectations import Expectations
@@ -48,6 +49,15 @@ _MOST_WAKINGS = 3
 
 class NotComparableError(UsageError):
     """These models have no gradients that can be compared, though their forward passes can."""
+
+
+@dataclass(frozen=True)
+class _Look:
+    """One comparison and, if it passed, what might still show a fault."""
+
+    result: Result
+    lifting: Waking = field(default_factory=Waking)
+    padded: Feed | None = None
 
 
 class _ForwardError(Exception):
@@ -93,44 +103,59 @@ def compare_gradients(
     name, objective = name or type(port).__name__, Objective(loss, theirs, ours)
     options: dict[str, Any] = {"limits": limits, "mapping": mapping, "excuse": excuse, "name": name}
 
-    def require_forward() -> Result:
-        """The full comparison, for a forward pass that does not agree at first sight."""
-        if not (found := compare(reference, port, feed, progress=progress, **options)).passed:
-            raise _ForwardError(found)
-        return found
+    def look(feed: Feed) -> _Look:
+        def require_forward() -> Result:
+            """The full comparison, for a forward pass that does not agree at first sight."""
+            if not (found := compare(reference, port, feed, progress=progress, **options)).passed:
+                raise _ForwardError(found)
+            return found
 
-    def look() -> tuple[Result, Waking]:
         try:
             with ExitStack() as undo:
                 return _examine(
                     theirs, ours, feed, objective, require_forward, undo, progress, **options
                 )
         except _ForwardError as error:
-            return _noted(error.result, _FORWARD_FIRST), Waking()
+            return _Look(_noted(error.result, _FORWARD_FIRST))
 
-    return replace(_awake(look, theirs, ours), seconds=time.perf_counter() - started)
+    first = look(feed)
+    result = _awake(first, partial(look, feed), theirs, ours)
+    if result.passed and first.padded:
+        result = _with_padding(result, partial(look, first.padded))
+    return replace(result, seconds=time.perf_counter() - started)
 
 
 def _awake(
-    look: Callable[[], tuple[Result, Waking]], theirs: TapedAdapter, ours: GradientAdapter
+    first: _Look, look: Callable[[], _Look], theirs: TapedAdapter, ours: GradientAdapter
 ) -> Result:
     """A port that agrees while some factors are 0 must also agree once they are not."""
-    result, lifting = look()
+    result, lifting = first.result, first.lifting
     lifted: list[Weight] = []
     with ExitStack() as undo:
         for _ in range(_MOST_WAKINGS):
-            if not result.passed or not lifting.ours:
+            if not lifting.ours:
                 break
             lifted += lifting.ours
             undo.enter_context(lifting.applied(theirs, ours))
             try:
-                again, lifting = look()
+                again = look()
             except ParityError as error:
                 told = f"nothing could be compared. {str(error).splitlines()[0]}"
                 return _noted(result, waking.note(lifted, told))
-            if not again.passed:
-                return _noted(again, waking.note(lifted, "the port differs as shown."))
+            if not again.result.passed:
+                return _noted(again.result, waking.note(lifted, "the port differs as shown."))
+            lifting = again.lifting
     return _noted(result, waking.note(lifted, "the port agrees too.")) if lifted else result
+
+
+def _with_padding(result: Result, look: Callable[[], _Look]) -> Result:
+    """Those inputs are not the user's, so no other difference on them counts."""
+    try:
+        again = look().result
+    except ParityError:
+        return result
+    learns = any(culprit.cause == "padding-row" for culprit in again.culprits)
+    return _noted(again, padding.NOTE) if learns else result
 
 
 def _noted(result: Result, *notes: str) -> Result:
@@ -149,7 +174,8 @@ def _examine(
     mapping: PathMapping | None,
     excuse: Excuses | None,
     name: str,
-) -> tuple[Result, Waking]:
+) -> _Look:
+    from parity.frameworks.compiling import graphs_forgotten
     from parity.frameworks.mindspore_side import forget_operators
     from parity.live import Live
 
@@ -180,6 +206,8 @@ def _examine(
     forward = require_forward() if trace.failures or trace.error else None
 
     progress("differentiating the port freely")
+    if ours.mode == "jit":  # a compilation that fails would leave its dump in the working folder
+        undo.enter_context(graphs_forgotten(list(ours.parts.values())))
     free = FreeRun()
 
     def of_port(result: Any) -> Any:
@@ -219,7 +247,11 @@ def _examine(
     result = Verdict(trials, isolated, readings, faults).result(forward, excused.empty_capture)
     if any(culprit.cause == "loss" for culprit in result.culprits):
         notes.append(f"The reference's loss is {their_loss:.6g}, and the port's {our_loss:.6g}.")
-    return _noted(result, *notes), Waking.of(flows, parameters, isolated)
+    if not result.passed:
+        return _Look(_noted(result, *notes))
+    reset()
+    padded = padding.telling_feed(bench, ours, parameters)
+    return _Look(_noted(result, *notes), Waking.of(flows, parameters, isolated), padded)
 
 
 def _require_support(theirs: TapedAdapter, ours: GradientAdapter, feed: Feed) -> None:

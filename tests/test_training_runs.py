@@ -58,7 +58,7 @@ def test_a_right_port_learns_as_its_reference_and_its_weights_go_back():
 
 def test_fused_and_transposed_weights():
     reference, port, inputs = decoder.build(depth=1)
-    result = parity.compare_training(reference, port, inputs, steps=2)
+    result = parity.compare_training(reference, port, inputs, steps=2, accept=["dropout"])
     assert result.passed, result
 
 
@@ -158,6 +158,11 @@ def test_misuse_is_told(options, words):
         parity.compare_training(*tagger(), tagged(), criterion=CRITERIA, **options)
 
 
+def test_mixed_precision_takes_no_stray_option():
+    with pytest.raises(parity.UsageError, match="no argument 'level'"):
+        parity.compare_mixed_precision(*tagger(), IDS, level="O2")
+
+
 def test_graph_mode_trains_compiled():
     with compiling.in_mode("graph"):
         result = train(*tagger(), steps=2)
@@ -169,7 +174,7 @@ def test_every_level_agrees_and_leaves_the_port_and_the_folder_alone(tmp_path, m
     reference, port = tagger()
     before = port(ms.Tensor(IDS["input_ids"])).asnumpy()
     scalers = torch.amp.GradScaler("cpu"), amp.DynamicLossScaler(2.0**16, 2, 1000)
-    levels = ["O1", "o2", "O3", "auto"]
+    levels = ["O1", "o2", "O3", "auto", partial(amp.auto_mixed_precision, amp_level="O1")]
     result = parity.compare_mixed_precision(reference, port, IDS, levels, loss_scale=scalers)
     assert result.passed, result
     errors, dtypes, scales = result.tables
@@ -245,7 +250,7 @@ def test_a_residual_network_with_running_statistics():
 
 
 def test_one_weight_that_the_port_holds_in_three():
-    result = parity.compare_training(*plain.build(depth=1), SGD, steps=2)
+    result = parity.compare_training(*plain.build(depth=1), SGD, steps=2, accept=["dropout"])
     assert result.passed, result
 
 
@@ -272,7 +277,7 @@ def test_a_run_too_unstable_to_judge_a_port_says_so():
 class Compiled(TaggerPort):
     @ms.jit
     def construct(self, input_ids):
-        return self.head(self.tidy(ops.relu(self.hidden(self.table(input_ids)))))
+        return self.head(self.thin(self.tidy(ops.relu(self.hidden(self.table(input_ids))))))
 
 
 def test_a_port_with_jit_sees_its_own_weights_afterwards():

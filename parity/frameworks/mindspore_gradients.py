@@ -5,9 +5,9 @@ from __future__ import annotations
 import inspect
 import sys
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property, partial
-from typing import Any, Literal
+from typing import Any, Literal, NoReturn
 from unittest.mock import patch
 
 import mindspore as ms
@@ -32,6 +32,10 @@ _ARITHMETIC = (
     *("BatchMatMul", "BiasAdd", "Div", "MatMul", "Mean", "Mul", "Neg", "RealDiv", "ReduceMean"),
     *("ReduceSum", "Sub", "Sum"),
 )
+
+
+class _Stop(BaseException):
+    """No handler in the port takes it for an error."""
 
 
 class _Gate(_Function):
@@ -82,18 +86,46 @@ class GradientAdapter(MindSporeAdapter):
         def loss(*_: Any) -> Any:
             return objective(invoke(self.model, arguments))
 
+        return self._gradients(loss, varied, list(self.trainable), observer)
+
+    def differentiate_until(
+        self,
+        arguments: Arguments,
+        observer: Observer,
+        objective: Callable[[], Any],
+        weights: list[Weight],
+    ) -> dict[Weight, Array]:
+        """The gradients of a pass that the observer may `stop`."""
+
+        def loss(*_: Any) -> Any:
+            with suppress(_Stop):
+                invoke(self.model, arguments)
+            return objective()
+
+        return self._gradients(loss, [], list(dict.fromkeys(weights)), observer)[1]
+
+    def stop(self) -> NoReturn:
+        raise _Stop
+
+    def _gradients(
+        self,
+        loss: Callable[..., Any],
+        varied: list[Any],
+        weights: list[Weight],
+        observer: Observer | None,
+    ) -> tuple[float, dict[Weight, Array]]:
         def work() -> Any:
             given = (ms.Tensor(0.0), *varied)  # MindSpore wants something to differentiate by
-            positions = tuple(range(len(given)))
-            return ms.value_and_grad(loss, positions, list(self.trainable.values()) or None)(*given)
+            tensors = [self.tensors[weight] for weight in weights]
+            return ms.value_and_grad(loss, tuple(range(len(given))), tensors or None)(*given)
 
         try:
             value, found = self.perform(work, observer, "its backward pass")
         except BaseException:
             _EXECUTOR.clear_res()  # or the gradient flag stays on, and some optimizers do nothing
             raise
-        arrays = map(self.to_numpy, found[1]) if self.trainable else ()
-        return self.to_numpy(value).item(), dict(zip(self.trainable, arrays, strict=True))
+        arrays = map(self.to_numpy, found[1]) if weights else ()
+        return self.to_numpy(value).item(), dict(zip(weights, arrays, strict=True))
 
     def is_recording(self) -> bool:
         return bool(_EXECUTOR.requires_grad())

@@ -8,40 +8,25 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
 
 import mindspore as ms
 import numpy as np
 from mindspore import amp, nn
-from mindspore.rewrite.common import namespace
+from mindspore.rewrite.symbol_tree import symbol_tree
 
 from parity.errors import ModelError, UsageError, summarise
 from parity.frameworks.mindspore_side import dtype_named
-from parity.records import Node
-from parity.training.declaration import Level
-
-
-class LevelError(ModelError):
-    """MindSpore cannot put the port in this level of mixed precision."""
-
-
-def plain_path(path: str) -> str:
-    return ".".join(name for name in path.split(".") if name != "_backbone")
-
-
-def is_wrapper(node: Node) -> bool:
-    """O2 and O3 put cells of their own around the port and its norms."""
-    return node.kind.__name__ in ("_OutputTo16", "_OutputTo32")
+from parity.training.declaration import Level, LevelError
+from parity.training.watching import plain_path
 
 
 @contextmanager
 def mixed(port: Any, level: Level, dtype: str, in_float32: str | None = None) -> Iterator[Any]:
     """Every level changes the network that it is given, so it gets a copy."""
-    with ExitStack() as undo:
-        if level == "O1":
-            undo.enter_context(_elsewhere())
+    with _elsewhere():
         try:
             cell = copy.deepcopy(port)
         except Exception as error:
@@ -67,23 +52,13 @@ def mixed(port: Any, level: Level, dtype: str, in_float32: str | None = None) ->
 
 @contextmanager
 def _elsewhere() -> Iterator[None]:
-    """O1 writes the source that it rewrites into the working folder, and imports it from there.
-
-    That folder also tells it which functions are the user's, and must go on doing so.
-    """
-    before, paths = Path.cwd(), list(sys.path)
-    workspace = namespace.get_top_level_module_path(str(before))
-    with (
-        tempfile.TemporaryDirectory(prefix="parity-") as folder,
-        patch.object(namespace, "get_top_level_module_path", lambda _: workspace),
-    ):
-        sys.path[:] = [str(Path(path).absolute()) for path in paths]
-        os.chdir(folder)
-        try:
-            yield
-        finally:
-            os.chdir(before)
-            sys.path[:] = paths
+    """O1 writes the source that it rewrites into the working folder, and imports it from there."""
+    with ExitStack() as undo:
+        folder = undo.enter_context(tempfile.TemporaryDirectory(prefix="parity-"))
+        misled = SimpleNamespace(**{**vars(os), "getcwd": lambda: folder})
+        undo.enter_context(patch.object(symbol_tree, "os", misled))
+        undo.enter_context(patch.object(sys, "path", list(sys.path)))
+        yield
 
 
 def scaler_settings(scaler: Any) -> dict[str, float]:

@@ -12,6 +12,7 @@ from functools import cache, partial
 from typing import Any
 from unittest.mock import patch
 
+import numpy as np
 import torch
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import get_gradient_edge
@@ -20,6 +21,7 @@ from torch.utils.hooks import RemovableHandle
 
 from parity import trees
 from parity.frameworks.adapter import Arguments, Observer, invoke
+from parity.frameworks.intercepting_torch import FunctionCall, Intercepting
 from parity.frameworks.torch_side import TorchAdapter, to_numpy
 from parity.gradients.flows import Alteration, Flows, Tap, written_at
 from parity.records import Array, Node, Weight
@@ -27,7 +29,11 @@ from parity.runs.trace import Side
 
 _operators_so_far = torch._C._autograd._get_sequence_nr
 
-_FAINT = 2e-3
+_KINKED = re.compile(
+    r"(leaky_|p)?relu6?|selu|hard\w+|softshrink|threshold|abs(olute)?|cl(amp|ip)(_min|_max)?"
+    r"|[af]?(max|min)(imum)?|\w*max_pool.*|topk|sort|[gl][te]|(greater|less)(_equal)?"
+)
+"""The functions that choose a side, or an element."""
 _FACTORS = {
     "Mul|Mm|Bmm|Mv|Dot|Matmul|Linear": (0, 1),
     "Addmm|Addmv|Baddbmm|Addcmul": (1, 2),
@@ -62,13 +68,24 @@ class TapedAdapter(TorchAdapter):
     def is_trainable(self, weight: Weight) -> bool:
         return bool(weight.required and self.tensors[weight].requires_grad)
 
-    def padding_row(self, node: Node) -> int | None:
-        row = getattr(self.parts[node], "padding_idx", None)
-        return row if isinstance(row, int) and node.weights else None
-
     def has_backward_hooks(self, node: Node) -> bool:
         module = self.parts[node]
         return bool(module._backward_hooks or module._backward_pre_hooks)
+
+    def at_kinks(self, arguments: Arguments) -> list[tuple[Array, tuple[float | None, ...]]]:
+        """What one pass gives to such functions, each with the bounds if that is a clamp."""
+        found = []
+
+        def handle(call: FunctionCall) -> Any:
+            given = (call.args, call.kwargs) if _KINKED.fullmatch(call.name) else ()
+            for _, tensor in trees.leaves(given, torch.Tensor):
+                if tensor.dtype == torch.float32 and tensor.numel() > 1:
+                    found.append((np.array(to_numpy(tensor), order="C"), _bounds(call)))
+            return call.make()
+
+        with Intercepting(handle):
+            self.run(arguments)
+        return found
 
     @contextmanager
     def overruling(self, is_lifted: Callable[[Alteration], bool]) -> Iterator[None]:
@@ -118,7 +135,8 @@ class Tape:
         self.inner: Observer | None = None
         self.result: Any = None
         self._reference, self._variables = reference, variables
-        self._flows = Flows()
+        rows = ((node, vars(part).get("padding_idx")) for node, part in reference.parts.items())
+        self._flows = Flows(padding_rows={n: r for n, r in rows if n.weights and type(r) is int})
         self._leaves: list[Any] = []
         self._tensors: dict[tuple[Any, int], int] = {}
         self._open: list[tuple[int, list[Tap]]] = []
@@ -203,11 +221,10 @@ class Tape:
             found = torch.autograd.grad(loss, wanted, allow_unused=True)
         gradients = zip(weights, found, strict=False)
         self._flows.parameters = {weight: read(g) for weight, g in gradients if g is not None}
+        leaves = {id(each.variable): each for each in takers if hasattr(each, "variable")}
         for weight in self._flows.parameters:
-            tensor = reference.tensors[weight]
-            is_faint = weight.size and abs(tensor.detach()[(0,) * tensor.ndim].item()) <= _FAINT
-            if is_faint and _multiplies(get_gradient_edge(tensor).node, takers):
-                self._flows.faint |= {weight} if tensor.abs().max() <= _FAINT else set()
+            if _multiplies(leaves.get(id(reference.tensors[weight])), takers):
+                self._flows.factors.add(weight)
 
     def _listener(self, operator: Any, read: Callable[[Any], Array]) -> Any:
         number, shares = operator._sequence_nr(), self._flows.shares
@@ -237,6 +254,14 @@ class Tape:
             taps.append(Tap(number, _operators_so_far(), is_dark=not torch.is_grad_enabled()))
             self._flows.taps[index, side, slot] = taps[-1]
         return taps
+
+
+def _bounds(call: FunctionCall) -> tuple[float | None, ...]:
+    if not call.name.startswith(("clamp", "clip")):
+        return ()
+    is_upper = call.name == "clamp_max"
+    bounds = None if is_upper else call.argument(1, "min"), call.argument(2 - is_upper, "max")
+    return tuple(bound if isinstance(bound, int | float) else None for bound in bounds)
 
 
 def _takers(loss: Any) -> dict[Any, list[tuple[Any, int]]]:

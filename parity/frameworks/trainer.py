@@ -14,7 +14,8 @@ from typing import Any, ClassVar, Literal
 from parity.errors import UsageError
 from parity.frameworks.adapter import Adapter, Arguments
 from parity.records import Array, Entry, Node
-from parity.training.declaration import Recipe
+from parity.training.declaration import Recipe, is_factory
+from parity.training.drops import Hear
 
 DEFAULT_RATE = 1e-4
 
@@ -81,6 +82,7 @@ class Trainer(ABC):
     """One model in training. Its methods are for use inside `preserved`."""
 
     optimizer_type: ClassVar[type]
+    label_dtype: ClassVar[str]
 
     def __init__(self, adapter: Adapter) -> None:
         self.adapter = adapter
@@ -99,7 +101,7 @@ class Trainer(ABC):
         """Set the model's mode, and then put these parts in evaluation mode."""
 
     @abstractmethod
-    def _default_optimizer(self) -> Any: ...
+    def _default_optimizer(self, steps: int) -> Any: ...
 
     @abstractmethod
     def _updater(self, recipe: Recipe) -> Updater: ...
@@ -118,21 +120,33 @@ class Trainer(ABC):
         """These elements of the flattened tensor, in float32."""
 
     @abstractmethod
-    def labels(self, array: Array) -> Any:
-        """A tensor of the dtype that the framework's losses take."""
-
-    @abstractmethod
     def write(self, tensor: Any, array: Array) -> None:
         """In place, where a compiled optimizer sees it."""
+
+    @abstractmethod
+    def dropping_nothing(self, hear: Hear) -> AbstractContextManager[Any]:
+        """A context in which each dropout is heard, and only multiplies by what ``hear`` gives."""
+
+    def labels(self, array: Array) -> Any:
+        """A tensor of the dtype that the framework's losses take."""
+        dtypes = {"i": self.label_dtype, "u": self.label_dtype, "f": "float32"}
+        return self.adapter.from_numpy(array, dtypes.get(array.dtype.kind))
+
+    def call_site(self) -> tuple[str, int] | None:
+        """The line of the port's code that is running. The reference's is never shown."""
+        return None
 
     def forward(self, arguments: Arguments) -> Any:
         return self.adapter.run(arguments)
 
     def read(self, entry: Entry) -> Array:
-        """It may share the tensor's memory. A pass may have replaced a buffer with another."""
+        """It may share the tensor's memory."""
+        return self.adapter.to_numpy(self._tensor_of(entry))
+
+    def _tensor_of(self, entry: Entry) -> Any:
+        """A pass may have replaced a buffer with another."""
         part = self.adapter.parts[entry.owners[0]]
-        tensor = getattr(part, entry.name.rpartition(".")[2], self.adapter.entries[entry])
-        return self.adapter.to_numpy(tensor)
+        return getattr(part, entry.name.rpartition(".")[2], self.adapter.entries[entry])
 
     def reset(self) -> None:
         """Back to the weights and the optimizer's state of the start."""
@@ -147,14 +161,19 @@ class Trainer(ABC):
             resting = [part for node, part in parts if not self._has_statistics(node)]
         self._train(mode != "evaluation", resting)
 
-    def updater(self, given: Any) -> Updater:
+    def train_all_but(self, resting: Iterable[Node]) -> None:
+        self._train(True, [self.adapter.parts[node] for node in resting])
+
+    def updater(self, given: Any, steps: int) -> Updater:
         """From an optimizer, a `Recipe`, a function of the model that gives either, or None."""
         side = self.adapter.side
         if given is None:
             if not self.trainable():
                 raise UsageError(f"The {side} has no trainable parameter, so it cannot be trained.")
-            given = self.adapter.perform(self._default_optimizer, what="building AdamW")
-        elif callable(given) and (isinstance(given, type) or not hasattr(given, "construct")):
+            given = self.adapter.perform(
+                partial(self._default_optimizer, steps), what="building AdamW"
+            )
+        elif is_factory(given):
             given = self.adapter.perform(partial(given, self.model), what="its optimizer function")
         given = Recipe(*given) if isinstance(given, tuple) and len(given) == 2 else given
         recipe = given if isinstance(given, Recipe) else Recipe(given)

@@ -6,7 +6,7 @@ import inspect
 import logging
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from itertools import count
 from typing import Any
@@ -20,16 +20,20 @@ from parity.errors import UsageError, summarise
 from parity.frameworks import compiling
 from parity.frameworks.adapter import Arguments, invoke
 from parity.frameworks.attributes import snapshot
+from parity.frameworks.dropping_mindspore import dropping_nothing
+from parity.frameworks.kernels import overwrite
 from parity.frameworks.mindspore_side import MindSporeAdapter, to_numpy
 from parity.frameworks.trainer import DEFAULT_RATE, Trainer, Undo, Updater
 from parity.records import Array
 from parity.training.declaration import Recipe
+from parity.training.drops import Hear
 
 _EXECUTOR = ms.common.api._pynative_executor
 _RUNS = count()
 _LARGE = 1 << 22
+_LONG = 50
+"""The steps from which compiling AdamW saves time."""
 _HOMES = {"experimental.optim": optim, "mint.optim": mint.optim, "nn": nn}
-_LABELS = {"i": "int32", "u": "int32", "f": "float32"}
 _SETTINGS = {
     **{name: name for name in ("beta1", "beta2", "eps", "momentum", "dampening", "nesterov")},
     **{name: name for name in ("centered", "rho", "loss_scale")},
@@ -44,7 +48,7 @@ _KEYWORDS = {**_SETTINGS, "accum": "initial_accumulator_value"}
 
 
 class AdamW(optim.AdamW):
-    """The same, uncompiled: its graph would hold about ten copies of all weights."""
+    """The same, uncompiled: its graph takes long to build, and holds ten copies of all weights."""
 
     def construct(self, gradients: Any) -> Any:
         with compiling.uncompiled():
@@ -65,7 +69,7 @@ class MindSporeUpdater(Updater):
 
     @property
     def name(self) -> str:
-        kind = type(self.optimizer)
+        kind = optim.AdamW if type(self.optimizer) is AdamW else type(self.optimizer)
         homes = (name for name, home in _HOMES.items() if getattr(home, kind.__name__, 0) is kind)
         return ".".join([*homes, kind.__name__][-2:])
 
@@ -177,11 +181,12 @@ class MindSporeUpdater(Updater):
 
 class MindSporeTrainer(Trainer):
     optimizer_type = nn.Cell
+    label_dtype = "int32"
+    adapter: MindSporeAdapter
 
     def __init__(self, adapter: MindSporeAdapter) -> None:
         super().__init__(adapter)
         self.mode = adapter.mode
-        self._uncompiled = adapter.uncompiled
         self._call = _compiled(self.model) if self.mode == "graph" else self.model
         self._suffix = f"trained{next(_RUNS)}"
         self._is_flag_on = False
@@ -225,10 +230,10 @@ class MindSporeTrainer(Trainer):
         for part in self.adapter.parts.values():  # so that no earlier graph is taken for this mode
             part._phase = f"{'train' if training else 'predict'}_{self._suffix}"
 
-    def _default_optimizer(self) -> Any:
+    def _default_optimizer(self, steps: int) -> Any:
         weights = list(self.trainable().values())
         is_large = sum(tensor.size for tensor in weights) > _LARGE
-        return (AdamW if is_large else optim.AdamW)(weights, DEFAULT_RATE)
+        return (AdamW if is_large or steps < _LONG else optim.AdamW)(weights, DEFAULT_RATE)
 
     def _updater(self, recipe: Recipe) -> Updater:
         return MindSporeUpdater(recipe, self._is_flag_on)
@@ -237,7 +242,7 @@ class MindSporeTrainer(Trainer):
         return {name: p for name, p in self.model.parameters_and_names() if p.requires_grad}
 
     def forward(self, arguments: Arguments) -> Any:
-        with self._uncompiled():
+        with self.adapter.uncompiled():
             return super().forward(arguments)
 
     def gradients(
@@ -259,11 +264,14 @@ class MindSporeTrainer(Trainer):
         found = self.adapter.perform(work, what="its loss or backward pass")
         return _number(losses[0]), found if isinstance(found, tuple) else (found,)
 
+    def dropping_nothing(self, hear: Hear) -> AbstractContextManager[Any]:
+        return dropping_nothing(hear)
+
+    def call_site(self) -> tuple[str, int] | None:
+        return self.adapter.call_site()
+
     def pick(self, tensor: Any, places: Array) -> Any:
         return ops.gather(tensor.reshape(-1), ms.Tensor(places), 0).astype(ms.float32)
-
-    def labels(self, array: Array) -> Any:
-        return self.adapter.from_numpy(array, _LABELS.get(array.dtype.kind))
 
     def write(self, tensor: Any, array: Array) -> None:
         if not np.array_equal(to_numpy(tensor), array):
@@ -271,7 +279,7 @@ class MindSporeTrainer(Trainer):
             if isinstance(tensor, ms.Parameter):
                 ops.assign(tensor, values)
             else:
-                tensor.copy_(values)
+                overwrite(tensor, values)
 
 
 def adds_in_place() -> bool:

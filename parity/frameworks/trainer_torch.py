@@ -15,10 +15,12 @@ import torch
 from parity import trees
 from parity.errors import UsageError
 from parity.frameworks.adapter import Arguments, invoke
-from parity.frameworks.torch_side import TorchAdapter
+from parity.frameworks.dropping_torch import dropping_nothing
+from parity.frameworks.torch_side import TorchAdapter, seeded
 from parity.frameworks.trainer import DEFAULT_RATE, Trainer, Undo, Updater
 from parity.records import Array, Entry
 from parity.training.declaration import Recipe
+from parity.training.drops import Hear
 
 
 class TorchUpdater(Updater):
@@ -98,6 +100,7 @@ class TorchUpdater(Updater):
 
 class TorchTrainer(Trainer):
     optimizer_type = torch.optim.Optimizer
+    label_dtype = "int64"
     adapter: TorchAdapter
 
     @contextmanager
@@ -105,7 +108,7 @@ class TorchTrainer(Trainer):
         """It trains on copies, so a port that shares the reference's memory cannot change them."""
         with ExitStack() as undo:
             undo.enter_context(torch.inference_mode(False))
-            undo.enter_context(torch.random.fork_rng(devices=[]))
+            undo.enter_context(seeded(0))
             undo.enter_context(self.adapter.held(0))
             undo.callback(self._train, False, self.adapter.parts.values())
             for tensor in (*self.model.parameters(), *self.model.buffers()):
@@ -134,7 +137,7 @@ class TorchTrainer(Trainer):
         for part in resting:
             part.training = False
 
-    def _default_optimizer(self) -> Any:
+    def _default_optimizer(self, steps: int) -> Any:
         return torch.optim.AdamW(self.trainable().values(), DEFAULT_RATE)
 
     def _updater(self, recipe: Recipe) -> Updater:
@@ -157,11 +160,11 @@ class TorchTrainer(Trainer):
 
         return self.adapter.perform(work, what="its loss or backward pass")  # type: ignore[no-any-return]
 
+    def dropping_nothing(self, hear: Hear) -> AbstractContextManager[Any]:
+        return dropping_nothing(hear)
+
     def pick(self, tensor: Any, places: Array) -> Any:
         return tensor.reshape(-1)[torch.from_numpy(places).to(tensor.device)].float()
-
-    def labels(self, array: Array) -> Any:
-        return self.adapter.from_numpy(array, _LABELS.get(array.dtype.kind))
 
     def write(self, tensor: Any, array: Array) -> None:
         tensor.data.copy_(torch.from_numpy(np.array(array)))
@@ -171,8 +174,7 @@ class TorchTrainer(Trainer):
         """These entries have other values for a while."""
         with ExitStack() as undo:
             for entry, array in arrays.items():
-                part = self.adapter.parts[entry.owners[0]]
-                tensor = getattr(part, entry.name.rpartition(".")[2])
+                tensor = self._tensor_of(entry)
                 undo.callback(setattr, tensor, "data", tensor.data)
                 tensor.data = self.adapter.from_numpy(array, entry.dtype)
             yield
@@ -180,9 +182,6 @@ class TorchTrainer(Trainer):
     def autocast(self, dtype: str) -> AbstractContextManager[Any]:
         kind = torch.device(self.adapter.device).type
         return torch.autocast(kind, getattr(torch, dtype), cache_enabled=False)  # type: ignore[no-any-return]
-
-
-_LABELS = {"i": "int64", "u": "int64", "f": "float32"}
 
 
 def scaler_settings(scaler: Any) -> dict[str, float]:

@@ -5,9 +5,10 @@ The same arrangement then applies to the reference's gradients.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from itertools import islice, product
 from typing import Any
 
@@ -61,13 +62,20 @@ def _values(weight: Weight) -> Array:
 
 def whole(ours: Weight, theirs: Weight) -> Iterator[Arrangement]:
     """Reshaped or transposed."""
-    size, last = ours.size, (theirs.shape or (1,))[-1]
-    probed = np.r_[probe_indices(size), 0:size:last, 0:last]
+    probed, ways = _ways(ours.shape, theirs.shape)
     mine, wanted = _values(ours), _values(theirs).take(probed)
-    ways = dict.fromkeys([*layouts(ours.shape, theirs.shape), Layout(ours.shape, (size,), (0,))])
-    for layout in ways:
-        if np.array_equal(mine.take(layout.flat_indices(probed)), wanted):
+    for layout, places in ways.items():
+        if np.array_equal(mine.take(places), wanted):
             yield Arrangement([Part(theirs)], partial(_relaid, theirs, layout))
+
+
+@lru_cache(maxsize=256)
+def _ways(ours: Shape, theirs: Shape) -> tuple[Array, dict[Layout, Array]]:
+    """A few of the reference's elements, and where each layout has them."""
+    size, last = math.prod(ours), (theirs or (1,))[-1]
+    probed = np.r_[probe_indices(size), 0:size:last, 0:last]
+    ways = [*layouts(ours, theirs), Layout(ours, (size,), (0,))]
+    return probed, {layout: layout.flat_indices(probed) for layout in ways}
 
 
 def _relaid(weight: Weight, layout: Layout, read: Read) -> Array:

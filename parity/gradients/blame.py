@@ -11,6 +11,7 @@ import numpy as np
 from parity.gradients import causes
 from parity.gradients.flows import Alteration, Flows
 from parity.gradients.kernels import is_merely_inexact
+from parity.gradients.padding import padding_rows
 from parity.gradients.passes import Backward, Suspect, Target, scope_of
 from parity.gradients.regions import Graph, Region
 from parity.gradients.tolerance import Due, Reading
@@ -61,6 +62,7 @@ class _Tracer:
         self._trials, self._found = trials, found
         self._expectations, self._parameters = trials.rig.expectations, trials.parameters
         self._reference: TapedAdapter = trials.reruns.reference
+        self._rows = padding_rows(self._parameters)
         self._faults: list[Fault] = []
         self._without: dict[Alteration, Flows | None] = {}
 
@@ -111,24 +113,21 @@ class _Tracer:
     def _padding_row(self, target: Target) -> Fault | None:
         """Only that row is wrong. With a tied head, the reference's row need not be 0."""
         reading = self._found.readings[target]
-        each = self._parameters.of[target] if isinstance(target, Weight) else None
-        if not each or len(each.origins) != 1 or reading.found is None:
-            return None
-        tensors, (origin,) = self._reference.tensors, each.origins
-        for weight, module in self._parameters.holders.items():
-            row = self._reference.padding_row(module)
-            if row is None or tensors[weight] is not tensors[origin] or not each.source:
+        tolerance = self._trials.rig.tolerance
+        for row in self._rows:
+            each = row.parameter
+            if each.weight is not target or reading.found is None:
                 continue
-            marked = np.zeros(origin.shape, "f")
-            marked[row] = 1
-            elsewhere = each.source.make(lambda _: marked) == 0  # noqa: B023
-            mended = np.where(elsewhere, reading.found, reading.due.value.load())
-            if not self._trials.rig.tolerance.read(reading.due, mended, each.owners[0]).is_wrong:
+            mended = np.where(row.in_port(), reading.due.value.load(), reading.found)
+            if not tolerance.read(reading.due, mended, each.owners[0]).is_wrong:
                 frames = [f for node in each.owners for f in self._parameters.frames[node]]
-                paired = (f for f in frames if any(c.node is module for c in f.counterparts))
+                paired = (f for f in frames if any(c.node is row.module for c in f.counterparts))
                 frame = next(paired, frames[0] if frames else None)
-                cell = frame.node if frame else each.owners[0]
-                return Fault(cell, frame, causes.padding_row(row), target, reading, module)
+                cell, cause = (
+                    frame.node if frame else each.owners[0],
+                    causes.padding_row(row.number),
+                )
+                return Fault(cell, frame, cause, target, reading, row.module)
         return None
 
     def _trace(self, region: Region) -> None:

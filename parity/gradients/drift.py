@@ -14,7 +14,7 @@ from parity.wording import some
 _MARGIN = 1.5
 _ROUNDING = (
     "They agree when each layer starts from the reference's numbers, so the cause is the forward "
-    "pass's rounding, as at the kink of a ReLU."
+    "pass's rounding, as at the kink of a ReLU or a clamp."
 )
 
 

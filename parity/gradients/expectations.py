@@ -103,7 +103,17 @@ class Expectations:
         for other in site.frame.counterparts if site.side == "output" else ():
             alike = (v for v in other.outputs.values() if v.shape == value.shape)
             options += [self._terms([other], "output", v) for v in alike if other is not call]
-        return [self._due(value, [terms]) for terms in options[:_MOST_RIVALS] if terms]
+        rivals = [self._due(value, [terms]) for terms in options[:_MOST_RIVALS] if terms]
+        return [*self._without_padding(site, call, value), *rivals]
+
+    def _without_padding(self, site: Site, call: Call, value: Value) -> list[Due]:
+        """A port stops the padding's gradient after the lookup, and torch inside it."""
+        row = self._flows.padding_rows.get(call.node) if site.side == "output" else None
+        ids = None if row is None else next(iter(call.inputs.values()), None)
+        if not ids or ids.shape != value.shape[:-1]:
+            return []
+        whole = self._due(value, [self._terms([call], "output", value)])
+        return [Due(self._flows, lambda flows: whole.make(flows) * (ids.load() != row)[..., None])]
 
     def _calls_like(self, site: Site) -> list[Call]:
         """The reference's calls that together have the boundary of the site's call."""

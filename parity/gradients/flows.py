@@ -16,7 +16,7 @@ from typing import Literal
 import numpy as np
 
 from parity.judging.source import Place
-from parity.records import Array, Shape, Weight
+from parity.records import Array, Node, Shape, Weight
 from parity.runs.trace import Side
 from parity.trees import Slot
 
@@ -55,8 +55,10 @@ class Flows:
     """The gradients of those that got one, under each of their names."""
     customs: dict[int, str] = field(default_factory=dict)
     """By the index of a call, a ``torch.autograd.Function`` that its own code applied."""
-    faint: set[Weight] = field(default_factory=set)
-    """The parameters that are at or near 0 throughout, and that multiply something."""
+    factors: set[Weight] = field(default_factory=set)
+    """The parameters that multiply something."""
+    padding_rows: dict[Node, int] = field(default_factory=dict)
+    """For each embedding that has one, the row to which a lookup sends no gradient."""
 
     def shares_of(self, terms: Iterable[Term]) -> list[Array]:
         found: dict[tuple[int, int], Array] = {}

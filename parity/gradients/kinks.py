@@ -1,6 +1,7 @@
-"""Put each input of a ReLU that rounding leaves near 0 on the side where the reference has it.
+"""Make each kink of the port choose the side that the reference's does, where rounding decides.
 
-A gate does that for a ReLU whose input a cell's boundary shows. This is for the others.
+A gate does that where a cell's boundary shows the operand. For the others, each result of a kernel
+that the reference gives to a ReLU, a clamp, a maximum or the like gets the reference's last bits.
 """
 
 from __future__ import annotations
@@ -11,79 +12,83 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from parity.capture.inputs import Feed
+from parity import trees
+from parity.capture.masks import Padding
 from parity.capture.probes import probe_indices
 from parity.frameworks.kernels import Kernel
-from parity.pairing.layouts import layouts
-from parity.records import Array, Shape
+from parity.pairing.layouts import View, layouts
+from parity.records import Array, Value
+from parity.runs.bench import Bench
 from parity.runs.treatments import Treatment
 
 if TYPE_CHECKING:
-    from parity.frameworks.mindspore_side import MindSporeAdapter
-    from parity.frameworks.torch_side import TorchAdapter
+    from parity.frameworks.torch_gradients import TapedAdapter
 
-_NEAR, _SAME = 1e-5, 1e-4
-"""Of the tensor's largest value."""
-_TINY = np.float32(1e-30)
+_OF_TYPICAL, _OF_ITSELF = 1e-4, 1e-5
+"""How far rounding may move a number."""
+_MOSTLY = 0.95
+_BY_CHANCE = 1e-4
+"""The share of a tensor that may lie exactly on a bound without being meant to."""
 
 
 @dataclass(frozen=True)
-class _Choice:
-    """What one ReLU of the reference let through."""
+class _Operand:
+    value: Value
+    probed: Array
+    """The flat indices of a few elements that are visible and not 0."""
+    typical: float
 
-    shape: Shape
-    probes: Array
-    passed: Array
-    """A bit for each element."""
+    @classmethod
+    def of(cls, array: Array, padding: Padding) -> _Operand | None:
+        probed, hidden = probe_indices(array.size), padding.hidden(array.shape)
+        if hidden is not None:
+            probed = probed[~np.broadcast_to(hidden, array.shape).flat[probed]]
+        sizes = np.abs(array.take(probed))
+        is_telling = (sizes > 0) & (sizes < 1e4)
+        if not is_telling.any():
+            return None
+        return cls(Value.of(array), probed[is_telling], float(np.median(sizes[is_telling])))
+
+    def near(self, ours: Array, theirs: Array) -> Array:
+        return np.isclose(ours, theirs, _OF_ITSELF, _OF_TYPICAL * self.typical)
 
 
 class SameKinks(Treatment):
-    def __init__(self, port: MindSporeAdapter, reference: TorchAdapter, feed: Feed) -> None:
-        super().__init__(port)
-        self.moved = 0
-        """How many elements have changed sides."""
-        self.choices: dict[int, list[_Choice]] = defaultdict(list)
-
-        def listen(name: str, arguments: list[Any], result: Any) -> None:
-            if name == "relu" and (array := reference.to_numpy(result)).size:
-                probes = array.take(probe_indices(array.size))
-                self.choices[array.size].append(
-                    _Choice(array.shape, probes, np.packbits(array > 0))
-                )
-
-        arguments = feed.for_model(reference)
-        with reference.operators(listen):
-            reference.run(arguments)
+    def __init__(self, bench: Bench, reference: TapedAdapter) -> None:
+        super().__init__(bench.port)
+        self.operands: dict[int, list[_Operand]] = defaultdict(list)
+        """By size."""
+        for array, bounds in reference.at_kinks(bench.feed.for_model(reference)):
+            if operand := _Operand.of(_within(array, *bounds), bench.padding):
+                self.operands[array.size].append(operand)
 
     def handle(self, kernel: Kernel) -> Any:
-        if kernel.name != "ReLU" or not (found := self._float(kernel.arguments[0])):
-            return kernel.launch(kernel.arguments)
-        given = self.port.to_numpy(found[0])
-        if given.size not in self.choices or not len(wrong := self._on_the_wrong_side(given)):
-            return kernel.launch(kernel.arguments)
-        self.moved += len(wrong)
-        moved = np.array(given, order="C")
-        moved.flat[wrong] = np.where(moved.flat[wrong] > 0, -_TINY, _TINY)
-        return kernel.launch([self.port.from_numpy(moved, found[1])])
+        port, result = self.port, kernel.launch(kernel.arguments)
+        for _, tensor in trees.leaves(result, port.tensor_type):
+            is_due = tensor.size in self.operands and port.dtype_of(tensor) == "float32"
+            if is_due and (pinned := self._pinned(port.to_numpy(tensor))) is not None:
+                port.rebind(tensor, port.from_numpy(pinned))
+        return result
 
-    def _on_the_wrong_side(self, given: Array) -> Array:
-        """Flat indices."""
-        peak, indices = np.abs(given).max(), probe_indices(given.size)
-        gaps = {
-            (number, layout): np.median(
-                np.abs(np.maximum(given.take(layout.flat_indices(indices)), 0) - choice.probes)[
-                    choice.probes > 0
-                ]
-            )
-            for number, choice in enumerate(self.choices[given.size])
-            for layout in layouts(given.shape, choice.shape)
-            if choice.probes.any()
-        }
-        if not gaps or min(gaps.values()) > _SAME * peak:
-            return np.empty(0, np.intp)
-        number, layout = min(gaps, key=gaps.__getitem__)
-        places = layout.flat_indices(np.arange(given.size))
-        ours = given.take(places)
-        passed = np.unpackbits(self.choices[given.size][number].passed, count=given.size)
-        wrong: Array = places[((ours > 0) != passed) & (np.abs(ours) <= _NEAR * peak)]
-        return wrong
+    def _pinned(self, array: Array) -> Array | None:
+        found = []
+        for operand in self.operands[array.size]:
+            theirs = operand.value.load().take(operand.probed)
+            for layout in layouts(array.shape, operand.value.shape):
+                ours = array.take(layout.flat_indices(operand.probed))
+                if operand.near(ours, theirs).mean() >= _MOSTLY:
+                    found.append((np.median(np.abs(ours - theirs)), operand, layout))
+        if not found:
+            return None
+        _, operand, layout = min(found, key=lambda each: each[0])
+        wanted = View(operand.value, layout).restore(operand.value.load())
+        pinned = np.where(operand.near(array, wanted), wanted, array)
+        return None if np.array_equal(pinned, array) else pinned
+
+
+def _within(array: Array, low: float | None = None, high: float | None = None) -> Array:
+    """On a bound, torch's clamp passes the gradient, and a maximum only half of it."""
+    for bound, inwards in ((low, np.inf), (high, -np.inf)):
+        if bound is not None and (on := array == bound).sum() <= 1 + _BY_CHANCE * array.size:
+            array[on] = np.nextafter(np.float32(bound), np.float32(inwards))
+    return array

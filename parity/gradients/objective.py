@@ -17,8 +17,8 @@ from parity.errors import UsageError, origin, summarise
 from parity.frameworks.adapter import Adapter
 from parity.judging.measure import MASKED, holds_masked_scores
 from parity.pairing.outputs import align
-from parity.records import Array, Value
-from parity.training.declaration import Loss
+from parity.records import Array, Shape, Value
+from parity.training.declaration import Loss, for_both
 
 _POOL = 262139
 """How many numbers are drawn. It is prime, so that no two rows of a larger output repeat."""
@@ -38,20 +38,14 @@ def variables_of(feed: Feed, reference: Adapter) -> set[trees.Slot]:
 
 class Objective:
     def __init__(self, loss: object, reference: Adapter, port: Adapter) -> None:
-        pair = tuple(loss) if isinstance(loss, tuple | list) else (loss, loss)
-        if loss is not None and not (len(pair) == 2 and all(map(callable, pair))):
-            raise UsageError(
-                "loss must be a function from a model's result to a scalar, such as "
-                "lambda result: result[0], or a pair of them: the reference's and the port's."
-            )
         self._reference, self._port = reference, port
-        self._losses: tuple[Any, ...] = pair
+        self._losses = for_both(loss, "loss")
         self.is_given = loss is not None
         self._directions: dict[str, Array] = {}
 
     def of_port(self, expected: Any, result: Any) -> Any:
         """``expected`` is the recorded result. Only outputs that both sides have are projected."""
-        if self.is_given:
+        if self._losses:
             return _scalar(self._losses[1], self._port, result)
         alignment = align(expected, result, self._port.tensor_type)
         tensors = {}
@@ -65,7 +59,7 @@ class Objective:
 
     def of_reference(self, result: Any) -> Any:
         """The port's comes first."""
-        if self.is_given:
+        if self._losses:
             return _scalar(self._losses[0], self._reference, result)
         tensors = trees.leaves(result, self._reference.tensor_type)
 
@@ -87,8 +81,7 @@ class Objective:
 
 def _direction(value: Value, seed: int) -> Array:
     """Of length 1 or so, or a loss among the outputs would count for nothing beside the logits."""
-    drawn = np.resize(np.roll(_numbers(), 1009 * seed)[: value.size], value.size)
-    direction: Array = (drawn / np.float32(math.sqrt(value.size))).reshape(value.shape)
+    direction: Array = drawn(value.shape, seed) / np.float32(math.sqrt(value.size))
     if value.size == 1:
         direction = np.ones(value.shape, "f")
     if value.hidden is not None:
@@ -96,6 +89,14 @@ def _direction(value: Value, seed: int) -> Array:
     if holds_masked_scores(value):
         direction *= value.load() > MASKED
     return direction
+
+
+def drawn(shape: Shape, seed: int = 0) -> Array:
+    start, size = 1009 * seed % _POOL, math.prod(shape)
+    pool = _numbers()
+    return np.resize(
+        pool[start : start + size] if start + size < _POOL else np.roll(pool, -start), shape
+    )
 
 
 @cache

@@ -82,13 +82,8 @@ class Parameters:
         twins: Callable[[Call], list[Call]],
         excused: Collection[str],
     ) -> None:
-        self._links, self._reference, self._flows, self._twins = (
-            bench.links,
-            reference,
-            flows,
-            twins,
-        )
-        self._bench, self._excused = bench, excused
+        self.reference, self.flows, self._twins = reference, flows, twins
+        self._bench, self._links, self._excused = bench, bench.links, excused
         self.frames: dict[Node, list[Frame]] = defaultdict(list)
         for frame in trace.frames:
             self.frames[frame.node].append(frame)
@@ -153,11 +148,11 @@ class Parameters:
         """``within``: how near the gradient must be, where that decides."""
 
         def rank(option: Arrangement) -> tuple[bool, bool, int]:
-            frozen = not all(self._reference.is_trainable(part.weight) for part in option.parts)
+            frozen = not all(self.reference.is_trainable(part.weight) for part in option.parts)
             return bool(self._rivals(option)), frozen, -len(option.parts)
 
         def distance(option: Arrangement) -> float:
-            due = option.make(self._flows.of_parameter)
+            due = option.make(self.flows.of_parameter)
             return length(np.nan_to_num(due - found)) / (length(np.nan_to_num(due)) or 1)
 
         options = list(self._options(each, list(dict.fromkeys(pool))))
@@ -222,7 +217,7 @@ class Parameters:
         if not source:
             self.unpaired.append(each)
             return
-        if not any(map(self._reference.is_trainable, each.origins)):
+        if not any(map(self.reference.is_trainable, each.origins)):
             if is_used(each):
                 self.misfits.append(Misfit("trainable", cell, each, each.origins[0]))
             return
@@ -231,7 +226,7 @@ class Parameters:
         copies = list(filter(is_used, copies)) or copies[:1] if copies[1:] else copies
         if copies == [each]:
             terms = None if self._links[each.weight].is_matrix else partial(self._terms, each)
-            each.due = Due(self._flows, lambda flows: source.make(flows.of_parameter), terms)
+            each.due = Due(self.flows, lambda flows: source.make(flows.of_parameter), terms)
         elif each in copies[1:]:
             self.misfits.append(Misfit("untied", cell, each, each.origins[0], copies[0]))
 
@@ -239,7 +234,7 @@ class Parameters:
         """The reference's parameters that get a gradient, and that the port does not train."""
 
         def lacking() -> list[Weight]:
-            weights = dict.fromkeys(self._first[weight] for weight in self._flows.parameters)
+            weights = dict.fromkeys(self._first[weight] for weight in self.flows.parameters)
             return [
                 w for w in weights if self._covered(w) < _COVERED and w.name not in self._excused
             ]
@@ -285,6 +280,6 @@ class Parameters:
                 node = node.parent
             for call in self._bench.anchors.calls_of[node] if node else ():
                 terms = [((call.index, "output", slot), False) for slot in call.outputs]
-                shares = self._flows.shares_of(terms)  # type: ignore[arg-type]
+                shares = self.flows.shares_of(terms)  # type: ignore[arg-type]
                 squares += sum(float(np.square(share).sum()) for share in shares)
         return math.sqrt(squares / size) if math.isfinite(squares) else 0.0

@@ -68,7 +68,7 @@ class Course:
     exact: Collection[Frame] = ()
     """The calls whose kernels are exact."""
     kinks: Treatment | None = None
-    """Makes each ReLU choose as the reference's does."""
+    """Makes each kink choose as the reference's does."""
     lifted: Collection[Suspect] = ()
     surveys: bool = False
     """Read the graph, and list the suspects."""
@@ -279,28 +279,29 @@ class _Gates:
         view, own = site.item.view, site.item.own
         if not view or not own or not site.item.is_data or holds_masked_scores(view.value):
             return None
-        array, value = self._port.to_numpy(tensor), view.value
+        port, value = self._port, view.value
         wanted = value.load()
         if value.hidden is not None and own.hidden_error > self._rig.bench.limits.noise:
-            wanted = np.where(value.hidden, view.align(array), wanted)  # it may count on its own
+            ours = view.align(port.to_numpy(tensor))  # it may count on its own
+            wanted = np.where(value.hidden, ours, wanted)
         wanted = view.restore(wanted)
-        if signature(array) == signature(wanted) and identical(array.ravel(), wanted.ravel()):
+        if not own.max_abs and identical(port.to_numpy(tensor).ravel(), wanted.ravel()):
             return None
-        return self._port.from_numpy(wanted, site.dtype)
+        return port.from_numpy(wanted, site.dtype)
 
     def _passing(self, site: Site, gradient: Any) -> Any:
         course, found, port = self._course, self._found, self._port
         if not course.isolates:
             return gradient
-        array = port.to_numpy(gradient)
-        if not course.surveys or array.any():
+        array = port.to_numpy(gradient) if course.surveys else None
+        if array is None or array.any():
             found.reached.add(site)
-        if course.surveys and not np.isfinite(array).all():
+        if array is not None and not np.isfinite(array).all():
             found.non_finite.append(site)
         expected, view = self._expected[site], site.view
         if not view or not (expected.bound or expected.rivals):
             return gradient
-        aligned = view.align(array)
+        aligned = view.align(port.to_numpy(gradient) if array is None else array)
         reading = self._read(site, expected.bound, aligned) if expected.bound else None
         for rival in expected.rivals if not reading or reading.is_wrong else ():
             if _is_like(aligned, rival):

@@ -144,13 +144,13 @@ class Trials:
 
     def _with_same_kinks(self, found: Backward) -> Backward:
         try:
-            kinks = SameKinks(self.rig.port, self.reruns.reference, self.rig.bench.feed)
+            kinks = SameKinks(self.rig.bench, self.reruns.reference)
         except ModelError:
             return found
-        if not kinks.choices:
+        if not kinks.operands:
             return found
         trial = self.run(replace(found.course, kinks=kinks)) or found
-        return trial if kinks.moved and len(trial.failures) < len(found.failures) else found
+        return trial if len(trial.failures) <= len(found.failures) else found
 
     def _with_exact_kernels(self, found: Backward) -> Backward:
         graph = Graph(found)

@@ -13,12 +13,14 @@ import numpy as np
 from parity.frameworks.adapter import Adapter
 from parity.judging.culprits import Diagnosis, Finding
 from parity.judging.source import locate
-from parity.records import Call, Node
+from parity.records import Array, Call, Node
 from parity.runs.bench import Bench
 from parity.runs.oracle import Oracle
 from parity.runs.trace import Frame, Trace
 
 _SAME = 2e-3
+_RARE = 0.1
+"""Under this rate, a dropout of whole samples may keep all of them by chance."""
 _SHAPE = (256, 4, 2, 2, 2)
 
 
@@ -35,7 +37,7 @@ class Rates:
             return None
         key = (node.kind, *self.numbers(node).items())
         if key not in self._known:
-            self._known[key] = self._measured(self._model.parts[node], rank)
+            self._known[key] = self._measured(node, rank)
         return self._known[key]
 
     def numbers(self, node: Node) -> dict[str, float]:
@@ -48,19 +50,27 @@ class Rates:
         found = (item for node in nodes for item in self.numbers(node).items())
         return {rate for name, rate in found if "drop" in name and "layerdrop" not in name}
 
-    def _measured(self, part: Any, rank: int) -> float | None:
-        model, before = self._model, part.training
+    def _measured(self, node: Node, rank: int) -> float | None:
+        model, part = self._model, self._model.parts[node]
+
+        def response(training: bool) -> Array:
+            part.training = training
+            return model.to_numpy(part(model.from_numpy(np.ones(_SHAPE[:rank], np.float32))))
+
+        before = part.training
         try:
-            part.training = True
-            kept = model.to_numpy(part(model.from_numpy(np.ones(_SHAPE[:rank], np.float32))))
+            kept = response(True)
+            usual = 1.0 if node.builtin else float(response(False).max())  # as of an activation
         except Exception:  # it takes more than one tensor, or this device lacks its kernel
             rate = vars(part).get("p")
             return rate if isinstance(rate, float) else None
         finally:
             part.training = before
-        gain = float(kept.max())
-        is_dropout = np.isin(kept, (0, gain)).all() and (gain > 1 or kept.min() == gain)
-        return (1 - 1 / gain if gain else 1.0) if is_dropout else None
+        peak = float(kept.max())
+        if not usual or not np.isin(kept, (0, peak)).all():
+            return None
+        rate = 1 - usual / peak if peak else 1.0
+        return rate if (0 <= rate < _RARE if kept.all() else rate > 0) else None
 
 
 @cache
@@ -70,7 +80,7 @@ def _heeds_mode(kind: type, method: str) -> bool:
 
 
 def rate_findings(bench: Bench, trace: Trace, theirs: Oracle) -> Iterator[tuple[Node, Finding]]:
-    """A dropout that the port leaves out altogether is no fault: it may be meant for inference."""
+    """One that the port leaves out is for the training checks: it may be meant for inference."""
     ours = Rates(bench.port)
     called = bench.anchors.calls_of
     on_value: dict[int, list[tuple[Frame, float]]] = defaultdict(list)
@@ -96,7 +106,7 @@ def rate_findings(bench: Bench, trace: Trace, theirs: Oracle) -> Iterator[tuple[
         takes_scores = node.builtin and (rate is None or (site and len(site.item.shape) == 4))
         due = _rates_around(frame, theirs, called, bool(takes_scores)) if unpaired else set()
         for rate in unpaired if due else ():
-            if not any(abs(rate - other) <= _SAME for other in due) and (rate or len(due) == 1):
+            if not any(same_rate(rate, other) for other in due) and (rate or len(due) == 1):
                 _, nearest = min((min(abs(r - rate), abs(1 - r - rate)), r) for r in due)
                 yield node, _finding(frame, rate, nearest)
                 break
@@ -127,17 +137,26 @@ def _on_one_value(
     due = [rate for call in takers if (rate := theirs.rate_of(call.node)) is not None]
     beside = [rate for call in takers if call.parent for rate in call.parent.rates]
     kept = [math.prod(1 - rate for rate in rates) for rates in ([r for _, r in group], due)]
-    if abs(kept[0] - kept[1]) > _SAME:
+    if not same_rate(*kept):
         for frame, rate in group:
             is_spare = not rate and len(group) > len(due)
-            if not is_spare and not any(abs(rate - other) <= _SAME for other in due + beside):
+            if not is_spare and not any(same_rate(rate, other) for other in due + beside):
                 yield frame.node, _finding(frame, rate, max(due))
 
 
-def _finding(frame: Frame, rate: float, due: float) -> Finding:
+def same_rate(one: float, other: float) -> bool:
+    return abs(one - other) <= _SAME
+
+
+def other_rate(rate: float, due: float) -> tuple[str, str]:
+    """The evidence and the fix."""
     evidence = f"In training mode it drops {rate * 100:.3g}%; the reference drops {due * 100:.3g}%."
     fix = f"Use a rate of {due:.3g}, as in nn.Dropout(p={due:.3g})."
-    if abs(1 - due - rate) <= _SAME:
+    if same_rate(1 - due, rate):
         fix += " Without p=, the first argument is the share to keep."
+    return evidence, fix
+
+
+def _finding(frame: Frame, rate: float, due: float) -> Finding:
     place = locate(frame.node, frame, None, not frame.children)
-    return Finding("dropout", "", None, place, Diagnosis("dropout", evidence, fix))
+    return Finding("dropout", "", None, place, Diagnosis("dropout", *other_rate(rate, due)))

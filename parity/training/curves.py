@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -95,11 +95,8 @@ class Judgement:
 
     @property
     def summary(self) -> str:
-        due = self.due
-        return (
-            f"{len(due)} steps, loss {due[0]:.4g} to {due[-1]:.4g}, largest gap "
-            f"{self.gaps.max():.1e}"
-        )
+        due, steps = self.due, f"{len(self.due)} step{'s' * (len(self.due) > 1)}"
+        return f"{steps}, loss {due[0]:.4g} to {due[-1]:.4g}, largest gap {self.gaps.max():.1e}"
 
     def _rules(self) -> Iterator[Rule]:
         steps, gaps = self.steps, self.gaps
@@ -118,7 +115,7 @@ class Judgement:
                 rule = Rule(f"gap in the {name}", f"{gaps[chosen].max():.1e}", f"{limit:.2g}")
                 for place in over[:1]:
                     complaint = f"{self._seen(place)} In the {name} they may be {limit:.2g} apart."
-                    rule = Rule(rule.name, rule.found, rule.limit, int(steps[place]), complaint)
+                    rule = replace(rule, broken_at=int(steps[place]), complaint=complaint)
                 yield rule
         if len(steps) > _LEAST_SWINGS:
             yield self._swing(len(steps))
@@ -144,25 +141,13 @@ class Judgement:
         spans = [0, *[len(bends[0]) // 2] * (count > 4 * _LEAST_SWINGS)]
         floor = max(self.tight, self._limits.limit / 10)
         ratio, start = max((_rms(bends[1][s:]) / max(_rms(bends[0][s:]), floor), s) for s in spans)
+        rule = Rule("swing, against the reference's", f"{ratio:.2f}", f"{_SWING}")
         if ratio <= _SWING:
-            return Rule("swing, against the reference's", f"{ratio:.2f}", f"{_SWING}")
-        place = (
-            start
-            + int(
-                np.argmax(
-                    np.abs(bends[1][start:]) > _SWING * np.maximum(np.abs(bends[0][start:]), floor)
-                )
-            )
-            + 2
-        )
+            return rule
+        theirs, ours = (np.abs(each[start:]) for each in bends)
+        place = start + 2 + int(np.argmax(ours > _SWING * np.maximum(theirs, floor)))
         complaint = f"The port's curve swings {ratio:.2g} times as much as the reference's."
-        return Rule(
-            "swing, against the reference's",
-            f"{ratio:.2f}",
-            f"{_SWING}",
-            int(self.steps[place]),
-            complaint,
-        )
+        return replace(rule, broken_at=int(self.steps[place]), complaint=complaint)
 
     def _growth(self, name: str, steps: Array, gaps: Array) -> Rule:
         """It fails if it grows in each third to 40% of the limit, or ends at twice the limit."""

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from parity.errors import UsageError
+from parity.errors import ModelError, UsageError
 
 Loss = Callable[[Any], Any]
 """From a model's result to a scalar tensor."""
@@ -18,6 +18,10 @@ Level = str | Callable[[Any], Any]
 
 LEVELS = ("O0", "O1", "O2", "O3", "auto")
 MOST_STEPS = 1_000_000
+
+
+class LevelError(ModelError):
+    """MindSpore cannot put the port in this level of mixed precision."""
 
 
 @dataclass(frozen=True)
@@ -79,7 +83,7 @@ class Training:
             for_both(getattr(self, name), name)
         for name in ("optimizers", "loaders"):
             given = getattr(self, name)
-            if given is not None and not all(map(_is_factory, two(given, name))):
+            if given is not None and not all(map(is_factory, two(given, name))):
                 raise UsageError(
                     f"Training's {name} must be two functions that build them, since each run "
                     "builds its own. Put lambda in front."
@@ -106,6 +110,12 @@ def check_count(given: Any, name: str, least: int = 1) -> None:
         raise UsageError(
             f"{name} must be a whole number from {least} to {MOST_STEPS:,}, not {given!r:.40}."
         )
+
+
+def check_options(options: Collection[str], function: str) -> None:
+    """Those that go on to `compare`."""
+    for unknown in set(options) - {"limits", "mapping", "excuse"}:
+        raise UsageError(f"{function} has no argument {unknown!r}.")
 
 
 def two(given: Any, name: str) -> tuple[Any, Any]:
@@ -138,5 +148,6 @@ def levels_of(given: Any) -> list[Level]:
     return levels
 
 
-def _is_factory(given: Any) -> bool:
+def is_factory(given: Any) -> bool:
+    """Rather than a cell, which can be called too."""
     return callable(given) and (isinstance(given, type) or not hasattr(given, "construct"))

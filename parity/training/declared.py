@@ -6,10 +6,13 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from parity.errors import UsageError
+from parity.gradient_comparison import compare_gradients
 from parity.harness.cases import Case, Settings
 from parity.harness.weights import NoMappingError
 from parity.judging.limits import load_limits
 from parity.precision.formats import UNITS
+from parity.result import Result
+from parity.training.batches import is_dataset
 from parity.training.declaration import Level, Training, levels_of
 from parity.training.mixed import compare_mixed_precision
 from parity.training.outcome import TrainingResult
@@ -21,6 +24,14 @@ SHORT, LONG = 3, 40
 """The steps of a port that declares none."""
 CANNOT_TRAIN = (NoMappingError, HalfWeightsError)
 """These say that a port cannot be compared in training, not that it is wrong."""
+
+
+def gradients_of(case: Case, settings: Settings, progress: Progress = lambda step: None) -> Result:
+    training, name = case.port.training, f"{case.name}-gradients"
+    with case.built(settings, progress) as built:
+        options = {key: built.options[key] for key in ("limits", "mapping", "excuse", "progress")}
+        loss = training.loss if training else None
+        return compare_gradients(*built.arguments, loss=loss, name=name, **options)
 
 
 def checks_of(
@@ -52,7 +63,7 @@ def checks_of(
 
         def made(given: Any, what: str) -> Any:
             with case.running("inputs", f"the {what} function"):
-                is_function = callable(given) and not hasattr(given, "create_dict_iterator")
+                is_function = callable(given) and not is_dataset(given)
                 return given(*[config] * (config is not None)) if is_function else given
 
         if declared.loaders:

@@ -17,16 +17,17 @@ from parity.errors import ModelError, UsageError
 from parity.frameworks.trainer import Trainer
 from parity.options import check_dtype
 from parity.precision.formats import LARGEST_FLOAT16, UNITS
-from parity.records import Array, Node, pattern_of
+from parity.records import Array, pattern_of
 from parity.report.sections import Block, Table
 from parity.result import Result
 from parity.training import scaling
 from parity.training.batches import Batch
-from parity.training.declaration import Level, levels_of
+from parity.training.declaration import Level, LevelError, check_options, levels_of
+from parity.training.objective import error_of
 from parity.training.outcome import TrainingCulprit, TrainingResult, culprits_of
 from parity.training.pair import Pair, Progress
 from parity.training.scaling import DYNAMIC, Gradients, Scalers
-from parity.training.watching import Watch, error_of, first_wrong
+from parity.training.watching import Watch, first_wrong, plain_path
 from parity.wording import numbered, some
 
 FACTOR = 5
@@ -71,6 +72,7 @@ def compare_mixed_precision(
     """
     from parity.frameworks import half_mindspore
 
+    check_options(options, "compare_mixed_precision")
     chosen, half = levels_of(levels), check_dtype(dtype) or ""
     if half not in UNITS or not chosen:
         raise UsageError("Mixed precision takes at least one level, and float16 or bfloat16.")
@@ -155,22 +157,18 @@ class _Check:
                 yield MindSporeTrainer(adapter)
 
     def _forward(self, side: Trainer, keeps: bool = False, like: _Pass | None = None) -> _Pass:
-        from parity.frameworks.mixing_mindspore import LevelError
-
         adapter, objective = side.adapter, self._pair.objective
-        watch = Watch(adapter, _path_of, keeps)
+        watch = Watch(adapter, keeps)
         result = adapter.run(self._batch.feed.for_model(adapter), watch)
         shapes = {slot: tuple(t.shape) for slot, t in trees.leaves(result, adapter.tensor_type)}
         for output, due in zip(objective.outputs, like.outputs if like else (), strict=False):
             if (shape := shapes.get(output.slots["port"], "nothing")) != due.shape:
                 raise LevelError(f"the output {output.name} becomes {shape}, from {due.shape}.")
         loss = adapter.perform(partial(objective.of(side, self._batch), result), what="its loss")
-        outputs = [adapter.to_numpy(each.of(adapter, result)).copy() for each in objective.outputs]
+        outputs = objective.read(side, result)
         return _Pass(watch, outputs, adapter.to_numpy(loss).item())
 
     def _gradients(self, side: Trainer, scale: float) -> Gradients:
-        from parity.frameworks.mixing_mindspore import plain_path
-
         weights, loss = side.trainable(), self._pair.objective.of(side, self._batch)
         if not weights:
             return {}
@@ -184,8 +182,6 @@ class _Check:
 
     def _counterparts(self, ours: Trainer, scale: float) -> Gradients:
         """The gradients under their names in float32. A level may wrap the port in another cell."""
-        from parity.frameworks.mixing_mindspore import LevelError
-
         due, found = self._due, self._gradients(ours, scale)
         shapes = [[array.shape for array in side.values()] for side in (due, found)]
         if due.keys() != found.keys() and shapes[0] == shapes[1]:
@@ -200,17 +196,8 @@ class _Check:
         return error if half.is_finite else np.inf
 
     def run(self, level: Level) -> list[TrainingCulprit]:
-        from parity.frameworks.mixing_mindspore import LevelError
-
-        row = [
-            _spelt(level),
-            "-",
-            f"{self._limits[0]:.1e}",
-            "-",
-            f"{self._limits[1]:.1e}",
-            "-",
-            "-",
-        ]
+        outputs, gradients = (f"{limit:.1e}" for limit in self._limits)
+        row = [_spelt(level), "-", outputs, "-", gradients, "-", "-"]
         try:
             with self._mixed(level) as ours:
                 half = self._forward(ours, keeps=True, like=self._full)
@@ -224,8 +211,6 @@ class _Check:
             evidence = f"MindSpore cannot apply {row[0]} to the port: {refusal}"
             culprit = TrainingCulprit("", "amp-level", evidence, fix if level == "O1" else "")
         except ModelError as failure:
-            from parity.frameworks.mixing_mindspore import plain_path
-
             evidence = f"It runs in float32, and not under {row[0]}. {str(failure).splitlines()[0]}"
             fix = (
                 "Cast its tensors to one dtype with astype(x.dtype), or give it "
@@ -330,9 +315,3 @@ class _Check:
         columns = ["layer", "type", "autocast", *(level for level, _ in self._dtypes)]
         rows = [[numbered(paths), *key[1:]] for key, paths in alike.items()]
         return Table("Layers whose results have another dtype than under autocast", columns, rows)
-
-
-def _path_of(node: Node) -> str | None:
-    from parity.frameworks.mixing_mindspore import is_wrapper, plain_path
-
-    return None if is_wrapper(node) else plain_path(node.path)

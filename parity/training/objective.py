@@ -18,6 +18,7 @@ from parity.frameworks.trainer import Trainer
 from parity.pairing.outputs import align
 from parity.precision.formats import FLOAT16_MASK
 from parity.records import Array, Opaque, Shape, Value
+from parity.result import ACCUMULATED_LIMIT
 from parity.training.batches import Batch
 from parity.training.declaration import for_both
 
@@ -91,6 +92,16 @@ class Objective:
         channels = {length for weight in adapter.tensors for length in weight.shape}
         return Padding(batch.feed.named_arrays(adapter), channels)
 
+    def read(self, trainer: Trainer, result: Any) -> list[Array]:
+        """Copies of the `outputs`."""
+        adapter = trainer.adapter
+        return [adapter.to_numpy(each.of(adapter, result)).copy() for each in self.outputs]
+
+    def agree(self, due: list[Array], found: list[Array], batch: Batch) -> bool:
+        padding = self.padding(batch)
+        pairs = zip(due, found, strict=True)
+        return all(error_of(*arrays, padding) <= ACCUMULATED_LIMIT for arrays in pairs)
+
     def _given(self, function: Any, trainer: Trainer, batch: Batch, result: Any) -> Any:
         labels = () if batch.labels is None else (trainer.labels(batch.labels),)
         loss = function(result, *labels)
@@ -127,6 +138,15 @@ def visible(values: Array, padding: Padding) -> Array:
     hidden = padding.hidden(values.shape)
     shown: Array = ~(values <= FLOAT16_MASK)
     return shown if hidden is None else shown & ~hidden
+
+
+def error_of(due: Array, found: Array, padding: Padding) -> float:
+    """Relative, in the L2 norm, over the visible elements."""
+    shown = visible(due, padding) & np.isfinite(due)
+    due, found = due[shown].astype(np.float64), found.reshape(shown.shape)[shown]
+    with np.errstate(all="ignore"):
+        error = float(np.linalg.norm(found - due) / (np.linalg.norm(due) or 1))
+    return np.inf if np.isnan(error) else error
 
 
 def _shape(tensor: Any) -> Shape:

@@ -66,11 +66,14 @@ def compare_optimizers(
 class OptimizerCheck:
     """It runs inside a session, and leaves the pair reset."""
 
-    def __init__(self, pair: Pair, optimizers: Any) -> None:
+    def __init__(self, pair: Pair, optimizers: Any, steps: int = 0) -> None:
+        """``steps``: how many updates are to follow the check."""
         given = (None, None) if optimizers is None else two(optimizers, "optimizers")
         self._pair = pair
         self._probes = PROBE_STEPS if optimizers else 2  # parity's own have no settings to differ
-        self.updaters: list[Any] = [s.updater(g) for s, g in zip(pair.sides, given, strict=True)]
+        self.updaters: list[Any] = [
+            s.updater(g, steps) for s, g in zip(pair.sides, given, strict=True)
+        ]
         self._theirs, self._ours = self.updaters
         self._has_stepped = self._theirs.has_stepped
         self._notes: list[str] = []

@@ -15,7 +15,7 @@ from parity.comparison import require_models
 from parity.errors import UsageError
 from parity.frameworks.trainer import Mode, Trainer
 from parity.judging.culprits import code_around
-from parity.judging.source import locate
+from parity.judging.source import Place, locate
 from parity.loading import Transfer
 from parity.migration.mapping import Rules, WeightMapping
 from parity.migration.sources import Source
@@ -128,10 +128,12 @@ class Pair:
         """What this weight of the port would be, by the reference's present ones."""
         return self.sources[entry].make(lambda name: self.theirs.read(self.entries[name]))
 
-    def located(self, culprit: TrainingCulprit, is_as_built: bool = False) -> TrainingCulprit:
+    def located(
+        self, culprit: TrainingCulprit, is_as_built: bool = False, place: Place | None = None
+    ) -> TrainingCulprit:
         """One that is a cell, with the line of its code, or with the line that builds it."""
         nodes = (node for node in self.ours.adapter.parts if node.path == culprit.path)
-        if place := next((locate(node, None, None, is_as_built) for node in nodes), None):
+        if place := place or next((locate(node, None, None, is_as_built) for node in nodes), None):
             return replace(culprit, file=place[0], line=place[1], code=code_around(place))
         return culprit
 

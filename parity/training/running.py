@@ -10,19 +10,20 @@ from typing import Any
 
 import numpy as np
 
-from parity.comparison import compare
+from parity.comparison import compare, resolve_excuses
 from parity.errors import CheckpointError, ParityError, UsageError
 from parity.frameworks.trainer import Trainer, Updater
 from parity.gradient_comparison import compare_gradients
 from parity.harness.weights import NoMappingError
+from parity.judging.limits import Excuses
 from parity.migration.mapping import Rules
 from parity.report.sections import Block, Table
 from parity.result import Result
 from parity.training.batches import ALIASES, Batch
 from parity.training.curves import Curve, CurveLimits, Judgement
-from parity.training.declaration import check_count
+from parity.training.declaration import check_count, check_options
+from parity.training.dropout import dropout_culprits
 from parity.training.losses import loss_culprit
-from parity.training.objective import visible
 from parity.training.optimizers import OptimizerCheck
 from parity.training.outcome import TrainingCulprit, TrainingResult, culprits_of
 from parity.training.pair import Pair, Progress
@@ -84,8 +85,7 @@ def compare_training(
         check_count(given, what)
     if steps and epochs:
         raise UsageError("Give steps= or epochs=, not both.")
-    for unknown in options.keys() - {"limits", "mapping", "excuse"}:
-        raise UsageError(f"compare_training has no argument {unknown!r}.")
+    check_options(options, "compare_training")
     pair = Pair(reference, port, rules, loss, criterion)
     with pair.session():
         held = pair.hold(batches, steps)
@@ -122,7 +122,7 @@ class _Run:
         if culprits := self._obstacles():
             return TrainingResult("training", name, _UNTRAINED, culprits)
         plan.progress("comparing the optimizers")
-        check = OptimizerCheck(pair, optimizers)
+        check = OptimizerCheck(pair, optimizers, plan.steps)
         updates = check.run(name, None, plan.steps).accepting(accept)
         self._updaters = check.updaters
         self._train()
@@ -138,6 +138,8 @@ class _Run:
             culprits += self._returned
         if judged.broken and not culprits:
             judged, culprits = self._later_steps(judged)
+        if judged.gaps[0] <= judged.tight:
+            culprits += self._dropouts({(c.path, c.cause) for c in culprits})
         notes = list(updates.notes)
         if judged.broken and all(culprit.path != "loss" for culprit in culprits):
             notes.append(judged.complaints)
@@ -160,6 +162,12 @@ class _Run:
 
     def _compare(self, batch: Batch) -> Result:
         return compare(self._pair.reference, self._pair.port, batch.feed, **self._options)
+
+    def _dropouts(self, known: Collection[tuple[str, str]]) -> list[TrainingCulprit]:
+        pair, excuse = self._pair, self._options.get("excuse") or Excuses()
+        excused = resolve_excuses(excuse, pair.theirs.adapter.tensors, pair.ours.adapter).dropout
+        found = dropout_culprits(pair, self._plan.batches[0])
+        return [c for c in found if c.path not in excused and (c.path, c.cause) not in known]
 
     def _obstacles(self) -> list[TrainingCulprit]:
         """What keeps the two runs from starting alike."""
@@ -261,23 +269,21 @@ class _Run:
         """No update has been made yet, so the fault is in the forward pass or the loss."""
         pair, batch = self._pair, self._plan.batches[0]
         pair.set_mode()
-        results, padding = pair.forward(batch), pair.objective.padding(batch)
-        outputs = [
+        due, found = (
             [
-                side.adapter.to_numpy(output.of(side.adapter, result)).copy()
-                for side, result in zip(pair.sides, results, strict=True)
+                array
+                for output, array in zip(
+                    pair.objective.outputs, pair.objective.read(*each), strict=True
+                )
+                if not output.is_loss
             ]
-            for output in pair.objective.outputs
-            if not output.is_loss
-        ]
+            for each in zip(pair.sides, pair.forward(batch), strict=True)
+        )
         pair.reset()
-        shown = [(due, found.reshape(due.shape), visible(due, padding)) for due, found in outputs]
-        agree = all(np.linalg.norm((f - d)[v]) <= 1e-4 * np.linalg.norm(d[v]) for d, f, v in shown)
+        agree = pair.objective.agree(due, found, batch)
         named = batch.feed.named_arrays(pair.theirs.adapter).items()
         labels = next((a for name, a in named if ALIASES.get(name, name) == "labels"), batch.labels)
-        if agree and (
-            culprit := loss_culprit(judged.due[0], judged.found[0], [o[0] for o in outputs], labels)
-        ):
+        if agree and (culprit := loss_culprit(judged.due[0], judged.found[0], due, labels)):
             return [culprit]
         if culprits := culprits_of(self._compare(batch), 1):
             return culprits
@@ -358,4 +364,6 @@ class _Run:
                 tensor, values * (1 + _NUDGE * rng.standard_normal(values.shape, np.float32))
             )
         self._pair.set_mode()
-        return np.array([self._step(theirs, updater, step) for step in range(1, steps + 1)])
+        losses = [self._step(theirs, updater, step) for step in range(1, steps + 1)]
+        self._pair.reset()
+        return np.array(losses)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +13,16 @@ from parity.capture.masks import Padding
 from parity.frameworks.adapter import Adapter, Arguments
 from parity.precision.formats import FLOAT16_MASK
 from parity.records import Array, Node
-from parity.training.objective import visible
+from parity.training.objective import error_of
+
+
+def plain_path(path: str) -> str:
+    """O2 and O3 put cells of their own around the port and its norms."""
+    return ".".join(name for name in path.split(".") if name != "_backbone")
+
+
+def _path_of(node: Node) -> str | None:
+    return None if node.kind.__name__ in ("_OutputTo16", "_OutputTo32") else plain_path(node.path)
 
 
 @dataclass(frozen=True)
@@ -25,12 +33,10 @@ class Passing:
 
 
 class Watch:
-    """An observer. ``path_of`` names a layer, or gives None for one that is only a wrapper."""
+    """An observer. It notes the layers' dtypes and, if it ``keeps`` them, their tensors."""
 
-    def __init__(
-        self, adapter: Adapter, path_of: Callable[[Node], str | None], keeps: bool = False
-    ) -> None:
-        self._adapter, self._path_of, self._keeps = adapter, path_of, keeps
+    def __init__(self, adapter: Adapter, keeps: bool) -> None:
+        self._adapter, self._keeps = adapter, keeps
         self._open: list[str] = []
         self._calls = Counter[tuple[Any, ...]]()
         self.dtypes: dict[str, str] = {}
@@ -39,13 +45,13 @@ class Watch:
         """In the order of the pass."""
 
     def enter(self, node: Node, arguments: Arguments) -> Arguments:
-        if (path := self._path_of(node)) is not None:
+        if (path := _path_of(node)) is not None:
             self._hear((path, "input"), self._open[-1] if self._open else "", arguments)
             self._open.append(path)
         return arguments
 
     def leave(self, node: Node, result: Any) -> Any:
-        if (path := self._path_of(node)) is not None:
+        if (path := _path_of(node)) is not None:
             dtypes = self._hear((path, "output"), self._open.pop(), result)
             if dtypes and (node.weights or not node.children):
                 self.dtypes.setdefault(path, dtypes[0])
@@ -63,15 +69,6 @@ class Watch:
             key = (*gate, self._calls[gate], place)
             self.tensors[key] = Passing(maker, adapter.to_numpy(tensor).copy())
         return list(map(adapter.dtype_of, tensors))
-
-
-def error_of(due: Array, found: Array, padding: Padding) -> float:
-    """Relative, in the L2 norm, over the visible elements."""
-    shown = visible(due, padding) & np.isfinite(due)
-    due, found = due[shown].astype(np.float64), found.reshape(shown.shape)[shown]
-    with np.errstate(all="ignore"):
-        error = float(np.linalg.norm(found - due) / (np.linalg.norm(due) or 1))
-    return np.inf if np.isnan(error) else error
 
 
 def first_wrong(

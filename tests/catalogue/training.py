@@ -171,6 +171,12 @@ def around(theirs, ours, size=1.0):
     return reference, port, (np.random.default_rng(0).normal(0, size, (6, 8)).astype("f"),)
 
 
+def thinned(thin, theirs=0.2):
+    reference, port = tagger()
+    reference.drop.p, port.thin = theirs, thin
+    return parity.compare_training(reference, port, IDS, SGD, steps=1)
+
+
 def scaled(loss_scale, weight):
     def loss(result):
         return (result * result).mean() * weight
@@ -321,6 +327,8 @@ FAULTS = [
         "1",
         "batchnorm-momentum",
     ),
+    Fault("dropout left out", lambda: thinned(nn.Identity()), "", "dropout"),
+    Fault("dropout added", lambda: thinned(nn.Dropout(p=0.2), 0.0), "thin", "dropout"),
     Fault(
         "a summed loss",
         partial(trained, partial(our_loss, reduction="sum")),
