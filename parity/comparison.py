@@ -96,13 +96,13 @@ def compare(
     from parity.frameworks import compiling
 
     started = time.perf_counter()
-    theirs, ours = _sides(reference, port, inputs, check_memory(memory) or MEMORY)
-    causes = with_installed(diagnosers)
-    rules = load_limits(limits)
-    excused = resolve_excuses(excuse or Excuses(), theirs.weights, ours)
-    reset = Snapshot(ours)
-
-    with compiling.in_mode(mode), ExitStack() as undo:
+    with ExitStack() as undo:
+        theirs, ours = _sides(reference, port, inputs, check_memory(memory) or MEMORY, undo)
+        causes = with_installed(diagnosers)
+        rules = load_limits(limits)
+        excused = resolve_excuses(excuse or Excuses(), theirs.weights, ours)
+        reset = Snapshot(ours)
+        undo.enter_context(compiling.in_mode(mode))
         working = undo.enter_context(theirs.working_in(dtype, ours))
         table = LimitTable(rules, ours.root, working.dtype, ours.device)
         progress("recording the reference")
@@ -135,7 +135,7 @@ def compare(
 
 
 def _sides(
-    reference: Any, port: Any, inputs: Inputs | Feed | None, memory: int
+    reference: Any, port: Any, inputs: Inputs | Feed | None, memory: int, undo: ExitStack
 ) -> tuple[Oracle, MindSporeAdapter]:
     from parity.frameworks.mindspore_side import MindSporeAdapter
 
@@ -150,10 +150,13 @@ def _sides(
     require_models(reference, port)
     if inputs is None:
         raise UsageError("Give inputs for the two models. Only a recording holds its own.")
+    from parity.frameworks.parametrized import folded, foldings
     from parity.frameworks.torch_side import TorchAdapter
     from parity.live import Live
 
-    theirs, ours = TorchAdapter(reference), MindSporeAdapter(port)
+    ours = MindSporeAdapter(port)
+    undo.enter_context(folded(foldings(reference, (weight.size for weight in ours.tensors))[0]))
+    theirs = TorchAdapter(reference)
     return Live(theirs, Feed.of(inputs, (theirs, ours)), memory), ours
 
 

@@ -85,6 +85,10 @@ def lone_weights(
             each.cell for each in found if each.side == "port" and each.weight.size == weight.size
         ]
         around = [c for c in alike if c and set(cells).intersection(c.walk())]
+        if missing < lines and len(cells) > 1:  # many cells share it, and one lacks its part
+            lacked = weight.size * missing // lines
+            ours = (each for each in found if each.side == "port")
+            around = around or [each.cell for each in ours if lacked % each.weight.size == 0]
         for cell in parts or around or cells:
             found.append(LoneWeight(weight, "reference", cell, missing, lines))
     return found

@@ -21,6 +21,8 @@ Digest = tuple[int, int, int]
 
 _SHARED, _CONTAINED = 0.25, 0.98
 """How much of a matrix, or of a vector, another must hold: single numbers can agree by chance."""
+_LEAST_STACKED = 8
+"""Shorter last axes are a convolution's kernel."""
 
 
 class Fingerprint:
@@ -45,11 +47,41 @@ class Fingerprint:
     @cached_property
     def sorted_lines(self) -> tuple[Array, ...]:
         """Without the lines of zeros, which every weight may have."""
-        return tuple(np.sort(lines[lines != 0]) for lines in self.lines)
+        return tuple(map(_sorted, self.lines))
+
+    @cached_property
+    def inner_lines(self) -> tuple[Array, ...]:
+        """For a stack of matrices, such as experts: the rows of them all, and their columns."""
+        shape = [length for length in self.weight.shape if length > 1]
+        if len(shape) != 3 or min(shape[1:]) < _LEAST_STACKED:
+            return ()
+        hashes = map(_hash_lines, self._matrix().view(np.uint32).reshape(shape))
+        return tuple(map(np.concatenate, zip(*hashes, strict=True)))
+
+    @cached_property
+    def cuts(self) -> list[tuple[Array, int]]:
+        """Each way to cut it into lines: those that are not zeros, sorted, and how many in all."""
+        pairs = zip(self.sorted_lines, self.lines, strict=True)
+        inner = [(_sorted(lines), len(lines)) for lines in self.inner_lines]
+        return [*((ordered, len(lines)) for ordered, lines in pairs), *inner]
+
+    @cached_property
+    def as_one_line(self) -> Array:
+        """A vector's hash as a row of a matrix that stacks it with others."""
+        halves = self.lines[0].view(np.uint32).reshape(-1, 2)
+        return halves.sum(0, dtype=np.uint32).view(np.uint64)  # type: ignore[no-any-return]
+
+    @property
+    def all_lines(self) -> Array:
+        return np.concatenate([lines for lines, _ in self.cuts])
 
     def _matrix(self) -> Array:
         array = np.ascontiguousarray(rounded(self.weight.read(), self._dtype))
         return array.reshape(next((length for length in array.shape if length > 1), 1), -1)
+
+
+def _sorted(lines: Array) -> Array:
+    return np.sort(lines[lines != 0])
 
 
 def _mix(bits: Array) -> Array:
@@ -141,10 +173,13 @@ class Links:
         partners = self.partners.get(mark.digest)
         if not partners or mark.digest in self.whole:
             return int(not partners), 1
-        held = np.sort(np.concatenate([lines for p in partners for lines in p.sorted_lines]))
+        if not mark.is_matrix and any(partner.is_matrix for partner in partners):
+            return 0, 1
+        parts = (p.all_lines if p.is_matrix == mark.is_matrix else p.as_one_line for p in partners)
+        held = np.sort(np.concatenate(list(parts)))
         counts = [
-            (int((held.take(np.searchsorted(held, lines), mode="clip") != lines).sum()), len(whole))
-            for lines, whole in zip(mark.sorted_lines, mark.lines, strict=True)
+            (int((held.take(np.searchsorted(held, lines), mode="clip") != lines).sum()), count)
+            for lines, count in mark.cuts
         ]
         return min(counts, key=lambda count: count[0] / count[1])
 
@@ -157,8 +192,17 @@ class Links:
             for mark in ours:
                 for other in table.candidates(mark) if mark.is_matrix == is_matrix else ():
                     if overlap(mark, other):
-                        self.partners[mark.digest].append(other)
-                        self.partners[other.digest].append(mark)
+                        self._link(mark, other)
+        for some, others in ((ours, theirs), (theirs, ours)):
+            vectors = [m for m in some if not m.is_matrix and m.digest not in self.partners]
+            table = _LineTable([mark for mark in others if mark.is_matrix and vectors])
+            for vector in vectors:
+                for stack in table.holding(vector.as_one_line):
+                    self._link(vector, stack)
+
+    def _link(self, first: Fingerprint, second: Fingerprint) -> None:
+        self.partners[first.digest].append(second)
+        self.partners[second.digest].append(first)
 
 
 class _LineTable:
@@ -166,7 +210,7 @@ class _LineTable:
 
     def __init__(self, marks: list[Fingerprint]) -> None:
         self._marks = marks
-        parts = [np.unique(np.concatenate(mark.sorted_lines)) for mark in marks]
+        parts = [np.unique(mark.all_lines) for mark in marks]
         lines = np.concatenate([np.empty(0, np.uint64), *parts])
         order = np.argsort(lines)
         self._lines = lines[order]
@@ -174,12 +218,16 @@ class _LineTable:
         self._owners = np.repeat(np.arange(len(parts)), self._sizes)[order]
 
     def candidates(self, mark: Fingerprint) -> list[Fingerprint]:
-        wanted = np.unique(np.concatenate(mark.sorted_lines))
+        wanted = np.unique(mark.all_lines)
+        needed = 1 if mark.is_matrix else _CONTAINED * np.minimum(self._sizes, len(wanted))
+        return self.holding(wanted, needed)
+
+    def holding(self, wanted: Array, needed: Array | int = 1) -> list[Fingerprint]:
+        """The weights that have so many of these lines."""
         starts, ends = (np.searchsorted(self._lines, wanted, side) for side in ("left", "right"))
         counts = ends - starts
         hits = np.repeat(ends - counts.cumsum(), counts) + np.arange(counts.sum())
         votes = np.bincount(self._owners[hits], minlength=len(self._marks))
-        needed = 1 if mark.is_matrix else _CONTAINED * np.minimum(self._sizes, len(wanted))
         return [self._marks[owner] for owner in np.flatnonzero(votes >= needed)]
 
 
@@ -193,6 +241,6 @@ def overlap(first: Fingerprint, second: Fingerprint) -> bool:
     share = _SHARED if small.is_matrix else _CONTAINED
     return any(
         count_shared(some, among) >= share * len(some) > 0
-        for some in small.sorted_lines
-        for among in large.sorted_lines
+        for some, _ in small.cuts
+        for among, _ in large.cuts
     )
