@@ -28,7 +28,8 @@ def _mark_of(array: Array) -> Fingerprint:
 def print_of(array: Array, dtype: str, keep: Callable[[Array], Stored]) -> Print:
     array = rounded(array, dtype)
     mark = _mark_of(array)
-    return Print(mark.digest, mark.constant, list(map(keep, mark.lines)), checksum_of(array))
+    lines = list(map(keep, (*mark.lines, *mark.inner_lines)))
+    return Print(mark.digest, mark.constant, lines, checksum_of(array))
 
 
 class RecordedPrint(Fingerprint):
@@ -40,7 +41,11 @@ class RecordedPrint(Fingerprint):
 
     @cached_property
     def lines(self) -> tuple[Array, ...]:
-        return tuple(map(self._read, self._held.lines))
+        return tuple(map(self._read, self._held.lines[:2]))
+
+    @cached_property
+    def inner_lines(self) -> tuple[Array, ...]:
+        return tuple(map(self._read, self._held.lines[2:]))
 
     def recovered(self, links: Links) -> Array:
         """Its numbers, bit for bit, however the port has transposed, split or fused them."""
