@@ -10,7 +10,7 @@ from torch.nn import functional
 
 import parity
 from parity.harness.cases import Case
-from parity_models import bert
+from parity_models import bert, gpt2, t5
 from tests.zoo import seeded
 from tests.zoo.quick import X, cell, dense, module, norm
 
@@ -21,7 +21,7 @@ def trained(reference, port, inputs=(X,), **options):
 
 def blamed(*models, **options):
     result = trained(*models, **options)
-    assert "not compared" not in str(result), result
+    assert "Dropout was not compared" not in str(result), result
     assert {culprit.cause for culprit in result.culprits} <= {"dropout"}, result
     return [culprit.path for culprit in result.culprits]
 
@@ -267,8 +267,18 @@ def test_chance_that_cannot_be_heard_is_told_and_fails_nothing():
 
 
 @pytest.mark.nightly
-@pytest.mark.parametrize("path", ["embeddings", "blocks.1", "blocks.0.attention"])
-def test_each_dropout_of_bert(path):
-    reference, port, inputs = Case(bert.PORT).build()
+@pytest.mark.parametrize(
+    ("declared", "path"),
+    [
+        (bert.PORT, "embeddings"),
+        (bert.PORT, "blocks.1"),
+        (bert.PORT, "blocks.0.attention"),
+        (gpt2.LM, "decoder"),
+        (t5.PORT, "decoder"),
+        (t5.PORT, "decoder.blocks.1.cross_attention"),
+    ],
+)
+def test_a_dropout_taken_from_a_bundled_port(declared, path):
+    reference, port, inputs = Case(declared).build()
     dict(port.cells_and_names())[path].dropout = nn.Identity()
-    assert blamed(reference, port, inputs) == [path]
+    assert blamed(reference, port, inputs, excuse=declared.excuse) == [path]

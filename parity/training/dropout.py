@@ -63,7 +63,9 @@ class _Side:
     def _run(self, factors: dict[int, float], woken: Collection[Node]) -> Census:
         resting = {node: how for node, how in self._resting.items() if node not in woken}
         arguments = self._batch.feed.for_model(self._side.adapter)
-        return Census(self._side, arguments, resting, factors)
+        return Census(
+            self._side, arguments, self._pair.objective.padding(self._batch), resting, factors
+        )
 
     def _outputs(self, factors: dict[int, float], woken: Collection[Node] = ()) -> list[Array]:
         self._pair.reset()
@@ -160,7 +162,7 @@ class _Check:
     def _match(self, fits: Callable[[Drop, Drop], bool]) -> list[Match]:
         """Take the pairs that fit, the nearest first."""
         options = [match for match in product(self._due, self._found) if fits(*match)]
-        options.sort(key=lambda match: self._distance(*match))
+        options.sort(key=lambda match: (self._distance(*match), _gap(*match)))
         matches: list[Match] = []
         taken: set[Drop] = set()
         for match in options:
@@ -220,7 +222,13 @@ def _same_rate(a: Drop, b: Drop) -> bool:
 
 
 def _same_numbers(a: Drop, b: Drop) -> bool:
-    return bool(a.moments and b.moments and a.moments.near(b.moments, _SAME))
+    return any(one.near(other, _SAME) for one, other in product(a.moments, b.moments))
+
+
+def _gap(a: Drop, b: Drop) -> float:
+    return min(
+        (abs(one.rms - other.rms) for one, other in product(a.moments, b.moments)), default=0
+    )
 
 
 def _may_be_one(a: Drop, b: Drop) -> bool:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
+from parity.capture.masks import Padding
 from parity.frameworks.adapter import Arguments
 from parity.judging.rates import Rates
 from parity.records import Array, Moments, Node
@@ -31,7 +32,8 @@ class Drop:
     calls: list[Node]
     """Those that are open, the innermost first."""
     place: tuple[str, int] | None = None
-    moments: Moments | None = None
+    moments: list[Moments] = field(default_factory=list)
+    """Of its tensor if that shows: of all of it, and of the visible positions."""
     is_signed: bool = False
     is_weights: bool = False
     """It drops attention weights."""
@@ -59,12 +61,14 @@ class Census:
         self,
         side: Trainer,
         arguments: Arguments,
+        padding: Padding,
         resting: Resting,
         factors: Mapping[int, float],
     ) -> None:
         self.drops: list[Drop] = []
         self.called: set[Node] = set()
         self._side, self._resting, self._factors = side, resting, factors
+        self._padding = padding
         self._open: list[Node] = []
         self._weighted: list[Node] = []
         self._waiting: list[Drop] = []
@@ -105,7 +109,8 @@ class Census:
         drop.place = self._side.call_site()
         drop.is_weights = manner == "attention"
         if tensor is not None:
-            drop.moments, drop.is_signed = Moments.of(tensor), bool(tensor.min() < 0)
+            drop.moments = Moments.with_and_without(tensor, self._padding.hidden(tensor.shape))
+            drop.is_signed = bool(tensor.min() < 0)
             is_matrix = tensor.ndim > 1 and tensor.shape[-1] > 1 and not drop.is_signed
             drop.is_weights = is_matrix and bool(np.isclose(np.median(tensor.sum(-1)), 1, 1e-2))
         self.drops.append(drop)

@@ -30,7 +30,8 @@ class Homes:
     def due_in(self, drop: Drop) -> Node:
         """The innermost cell that must make this dropout of the reference's."""
         home, near = self._home(drop), self._around(drop.between)
-        return near[0] if drop.between[1:] and home[0] in near else home[0]
+        is_between = sum(bool(self._holders[module]) for module in drop.between) == 2
+        return near[0] if is_between and home[0] in near else home[0]
 
     def _home(self, drop: Drop) -> list[Node]:
         if (owner := drop.owner) not in self._known:
