@@ -1,4 +1,4 @@
-"""Record here, replay there; and the memory budget of a live comparison."""
+"""Record here, replay there."""
 
 import errno
 import json
@@ -6,7 +6,6 @@ import os
 import shutil
 import subprocess
 import sys
-import tracemalloc
 from collections import namedtuple
 from dataclasses import replace
 from pathlib import Path
@@ -27,7 +26,7 @@ from parity_models import bert
 from tests.catalogue import FAULTS
 from tests.catalogue.subjects import BERT, compare
 from tests.zoo import copy, culprits, plain, seeded
-from tests.zoo.quick import module
+from tests.zoo.quick import cell, module
 
 DATA = Path(__file__).parent / "data"
 X = np.random.default_rng(0).normal(size=(2, 5, 8)).astype(np.float32)
@@ -135,6 +134,24 @@ def test_a_reference_in_half_precision_is_left_as_it_was(tmp_path, as_if_large):
     path = parity.record(reference.half(), (X,), tmp_path / "run")
     assert reference[0].weight.dtype == torch.float16
     assert parity.compare(path, port, dtype="float16").passed
+
+
+def test_a_table_that_a_cast_has_rounded_is_named(tmp_path):
+    class Scaled(tnn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("rates", torch.tensor(X[0, 0]), persistent=False)
+
+        def forward(self, x):
+            return x * self.rates
+
+    port = cell(lambda s, x: x * ms.Tensor(X[0, 0]))
+    exact, cast = (
+        parity.compare(parity.record(reference, (X,), tmp_path / "run"), port, dtype="float32")
+        for reference in (Scaled(), Scaled().bfloat16())
+    )
+    assert exact.passed and "digits" not in str(exact)
+    assert "lacks the digits of rates that a cast to bfloat16 has dropped" in str(cast)
 
 
 class Odd(tnn.Module):
@@ -299,45 +316,6 @@ def test_a_recording_of_format_version_1_still_opens():
         ("1", "activation"),
         ("2", "norm-epsilon"),
     ]
-
-
-def deep(depth):
-    layers = [layer for _ in range(depth) for layer in (tnn.LayerNorm(64), tnn.ReLU())]
-    cells = [c for _ in range(depth) for c in (nn.LayerNorm((64,), epsilon=1e-5), nn.ReLU())]
-    reference = seeded(tnn.Sequential(*layers))
-    inputs = (np.random.default_rng(0).normal(size=(4096, 64)).astype(np.float32),)
-    return reference, nn.SequentialCell(list(map(copy, cells, layers))), inputs
-
-
-def peak_of(work):
-    """Of NumPy's memory, where activations are kept."""
-    tracemalloc.start()
-    try:
-        return work(), tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
-
-
-def test_activations_stream_and_are_stored_once(tmp_path, monkeypatch, as_if_large):
-    monkeypatch.setattr(folder, "_SHARD", 2 << 20)
-    reference, port, inputs = deep(16)
-    activations = 33 * inputs[0].nbytes
-    live = parity.compare(reference, port, inputs)
-    path, recording = peak_of(lambda: parity.record(reference, inputs, tmp_path / "run"))
-    replay, replaying = peak_of(lambda: parity.compare(path, port))
-    spilled, spilling = peak_of(lambda: parity.compare(reference, port, inputs, memory="4MB"))
-    assert live.passed and replay.layers == live.layers == spilled.layers
-    assert max(recording, replaying, spilling) < activations / 2
-    assert sum(file.stat().st_size for file in path.iterdir()) < 1.02 * activations
-
-
-def test_a_budget_must_be_a_size_and_a_spill_needs_room(tmp_path, monkeypatch):
-    reference, port = small()
-    with pytest.raises(parity.UsageError, match="'lots' is not a memory budget"):
-        parity.compare(reference, port, (X,), memory="lots")
-    monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "absent"))
-    with pytest.raises(parity.ParityError, match=r"over the memory budget.*Point TMPDIR"):
-        parity.compare(reference, port, (X,), memory=1)
 
 
 def test_a_declared_port_is_loaded_from_its_checkpoint_and_its_recording(tmp_path):

@@ -19,7 +19,7 @@ from parity.environment import versions
 from parity.errors import StorageError
 from parity.judging.measure import measure
 from parity.pairing.fingerprints import Fingerprint, Links
-from parity.precision.formats import UNITS
+from parity.precision.formats import UNITS, format_of
 from parity.precision.working import Working, port_working_in
 from parity.recordings import nesting
 from parity.recordings.folder import Folder
@@ -124,6 +124,13 @@ class Recorded(Oracle):
                     f"reference whose weights are rounded alike. Record one in {lost_to}, or "
                     "compare in the port's own dtype."
                 )
+            for weight in self._rounded_tables() if not working.is_half else ():
+                lack = (
+                    f"the digits of {{}} that a cast to {self.index.dtype} has dropped, so a port "
+                    "with exact tables differs. Record a reference that was loaded in that dtype, "
+                    "and not cast"
+                )
+                self._lacks.setdefault(lack, {})[weight.name] = None
             return nullcontext()
 
         return port_working_in(dtype, self.index.dtype, port, self.feed, prepare)
@@ -228,6 +235,16 @@ class Recorded(Oracle):
         made = f"The reference is the recording {self.folder.path}, made on {self.index.created}."
         lacks = (text.replace("{}", some(paths)) for text, paths in self._lacks.items())
         return [made, *(f"The recording lacks {lack}." for lack in lacks)]
+
+    def _rounded_tables(self) -> list[Weight]:
+        """``half()`` rounds even the tables that no checkpoint holds, such as rotary ones."""
+        return [
+            weight
+            for weight in self.weights
+            if self.index.dtype in UNITS and self._held[weight].array is not None
+            if not weight.required and "running_" not in weight.name
+            if format_of(weight.read()) in UNITS
+        ]
 
     def _is_sound(self, step: Step) -> bool:
         """Whether NumPy gives what torch gave. Otherwise an idle mistake might seem to fit."""
