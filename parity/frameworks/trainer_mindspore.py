@@ -31,7 +31,7 @@ from parity.training.drops import Hear
 _EXECUTOR = ms.common.api._pynative_executor
 _RUNS = count()
 _LARGE = 1 << 22
-_LONG = 50
+_LONG = 15
 """The steps from which compiling AdamW saves time."""
 _HOMES = {"experimental.optim": optim, "mint.optim": mint.optim, "nn": nn}
 _SETTINGS = {
