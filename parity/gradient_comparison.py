@@ -13,7 +13,7 @@ from parity.capture.inputs import Feed, Inputs
 from parity.comparison import collector_paused, compare, require_models, resolve_excuses
 from parity.environment import environment_of, listing_emulated
 from parity.errors import ModelError, ParityError, UsageError
-from parity.frameworks.attributes import snapshot
+from parity.frameworks.attributes import Snapshot
 from parity.gradients import padding, waking
 from parity.gradients.blame import find_faults
 from parity.gradients.drift import read_free
@@ -189,7 +189,7 @@ def _examine(
     excused = resolve_excuses(excuse or Excuses(), theirs.tensors, ours)
     table = LimitTable(load_limits(limits), ours.root, "float32", ours.device)
     bench = Bench(ours, feed, live.padding, table, live.links(ours.tensors, None))
-    reset = undo.callback(snapshot(ours))
+    reset = undo.callback(Snapshot(ours))
 
     progress("recording the reference")
     with theirs.taping(variables) as tape:

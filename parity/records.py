@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from parity.chunks import row_chunks
 from parity.trees import Slot
 
 Array = NDArray[Any]
@@ -189,9 +190,13 @@ class Moments:
 
     @classmethod
     def of(cls, array: Array) -> Moments:
+        flat = array.ravel("K")
+        flat = flat if flat.dtype == np.float32 else flat.real.astype(np.float64)
+        parts = [flat[chunk] for chunk in row_chunks(flat.size)]
         with np.errstate(all="ignore"):
-            square = np.square(array).mean(dtype=np.float64)
-            return cls(float(array.mean(dtype=np.float64)), math.sqrt(square), float(array.max()))
+            total = sum(float(part.sum()) for part in parts)
+            square = sum(float(np.square(part).sum()) for part in parts)
+        return cls(total / flat.size, math.sqrt(square / flat.size), float(flat.max()))
 
     @classmethod
     def with_and_without(cls, array: Array, hidden: Array | None) -> list[Moments]:

@@ -11,7 +11,7 @@ from torch import nn as tnn
 
 import parity
 from tests.backward import blamed
-from tests.catalogue.backward import FAULTS, without_padding_rows
+from tests.catalogue.backward import FAULTS
 from tests.catalogue.backward_seeds import with_bprop
 from tests.catalogue.subjects import BERT_CLASSIFIER
 from tests.zoo import convolutional, copy, decoder, encoder, fused, learners, plain, put, rotary
@@ -44,7 +44,6 @@ def test_ports_that_learn_in_unusual_ways(build, fault):
 @pytest.mark.parametrize("family", [encoder, decoder, plain, convolutional, rotary])
 def test_every_parameter_of_a_foreign_port_is_compared(family):
     reference, port, inputs = family.build(depth=2)
-    without_padding_rows(reference)
     result = parity.compare_gradients(reference, port, inputs)
     assert result.passed, str(result)
     compared = [each for each in result.gradients if each.measurement]
@@ -62,7 +61,6 @@ def test_every_parameter_of_a_foreign_port_is_compared(family):
 )
 def test_rows_in_any_order(layout, fused_reference):
     reference, port, inputs = fused.build(layout, fused_reference)
-    without_padding_rows(reference)
     parity.load_weights(reference, port, inputs)
     result = parity.compare_gradients(reference, port, inputs)
     assert result.passed, str(result)

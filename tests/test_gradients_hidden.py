@@ -233,9 +233,23 @@ def test_a_padding_row_that_the_inputs_do_not_show():
     assert steps.count("recording the reference") == 1
 
 
+def test_a_padding_row_that_a_mask_keeps_from_the_loss():
+    reference, port, (ids,) = looking_up(lambda x, ids: x, lambda s, x, ids: s.a(x))
+    masking = module(lambda s, ids, mask: s.inner(ids) * mask[..., None], inner=reference)
+    ported = cell(lambda s, ids, mask: s.inner(ids) * mask[..., None], inner=port)
+    assert blamed((masking, ported, (ids, np.ones(ids.shape, np.float32)))) == []
+
+
 def test_a_padding_row_that_no_input_could_train():
     models = looking_up(
         lambda x, ids: x * (ids != 1)[..., None],
         lambda s, x, ids: s.a(x) * (ids != 1)[..., None].astype(x.dtype),
     )
     assert blamed(models) == []
+
+
+def test_a_slice_that_mindspore_cannot_differentiate_is_named():
+    reference = module(lambda s, x: s.a(x)[:, 1::2], a=tnn.Linear(16, 16))
+    port = cell(lambda s, x: s.a(x)[:, 1::2], a=dense(reference.a))
+    with pytest.raises(parity.ModelError, match=r"as in x\[:, 1::2\]"):
+        parity.compare_gradients(reference, port, (np.ones((2, 8, 16), np.float32),))

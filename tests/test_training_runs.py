@@ -31,7 +31,7 @@ from tests.catalogue.training import (
     their_loss,
     trained,
 )
-from tests.zoo import convolutional, copy, decoder, plain
+from tests.zoo import convolutional, copy, decoder, plain, quick
 
 CRITERIA = their_loss, our_loss
 
@@ -322,3 +322,10 @@ def test_a_level_that_wraps_the_port_still_has_its_gradients_compared():
         *models, [frozen, stopped, lambda cell: nn.SequentialCell([cell])]
     )
     assert result.tables[0].flagged == [1, 2], result
+
+
+def test_mixed_precision_on_a_port_that_recomputes():
+    reference, port = quick.mlp()
+    port[0].recompute()
+    assert parity.compare_mixed_precision(reference, port, (quick.X,)).passed
+    assert port[0]._recompute_cell is not None

@@ -39,6 +39,11 @@ def test_a_corpus_as_people_save_it(head, form, tmp_path):
     assert read_corpus(path)[0] == PAIRS
 
 
+def test_a_cell_with_a_line_break(tmp_path):
+    (tmp_path / "corpus.tsv").write_text('Go on.\t继续。\n"I am\nbusy."\t我很忙。\n', "utf-8")
+    assert read_corpus(tmp_path / "corpus.tsv")[0][1] == ("I am busy.", "我很忙。")
+
+
 @pytest.mark.parametrize(
     ("content", "words"),
     [

@@ -6,13 +6,16 @@ import unicodedata
 from collections import Counter
 
 from parity.errors import UsageError
-from parity.training.tables import read_text, rows_of
+from parity.files import read_text
+from parity.training.tables import rows_of
 
 Pair = tuple[str, str]
 
 _MEGABYTES = 200
 _CHINESE = re.compile("[\u3400-\u9fff]")
 _ENGLISH = re.compile("[A-Za-z]")
+_BROKEN_CELL = re.compile(r'(?<![^\t\n])("[^"\t\n]*)\n([^"\t\n]*")(?![^\t\n])')
+"""A spreadsheet's quoted cell with a line break in it."""
 _HEADINGS = re.compile(r"(english|eng?|source|src|英[文语])\W*", re.IGNORECASE)
 
 
@@ -40,7 +43,7 @@ def _plain(sentence: str) -> str:
 
 
 def _rows(text: str, path: object) -> list[list[str]]:
-    lines = [line for line in text.split("\n") if line.strip()]
+    lines = [line for line in _BROKEN_CELL.sub(r"\1 \2", text).split("\n") if line.strip()]
     separator = next((s for s in "\t;|" if 2 * sum(s in line for line in lines) > len(lines)), ",")
     if separator != "\t":
         return [cells for _, cells in rows_of(text, separator, path)]

@@ -37,6 +37,11 @@ VERSION = str(ms.__version__)
 _PLUMBING = (compiling.SOURCE, f"{Path(__file__).parents[1]}{os.sep}", inspect.getfile(ExitStack))
 _EXECUTOR = ms.common.api._pynative_executor
 _NO_VALUES = re.compile(r"is uninitialized|has no device|device_address\] is null")
+_SLICE_FAULT = (
+    "MindSpore's StridedSliceGrad failed in the port's backward pass. On the CPU it does so for an "
+    "empty slice, and for one with a start and a step on any axis but the last, as in x[:, 1::2]. "
+    "The port may be right. Take those rows with ops.gather, or reshape and then index."
+)
 _TARGETS = {"cpu": "CPU", "gpu": "GPU", "ascend": "Ascend"}
 _NEEDS = {
     "gpu": "an NVIDIA card, its driver, and CUDA 11.1 or 11.6 with cuDNN 8",
@@ -373,6 +378,8 @@ class MindSporeAdapter(Adapter):
 
     def _failure(self, node: Node, error: Exception, what: str) -> ModelError:
         """Python's traceback does not reach into a graph, but the compiler's does."""
+        if "StridedSliceGrad" in str(error) and "out of bounds" in str(error):
+            return ModelError(_SLICE_FAULT, self.side, node.path)
         if "The Traceback of Net Construct Code" not in str(error):
             return super()._failure(node, error, what)
         lines = compiling.compiled_lines(error)

@@ -28,7 +28,9 @@ def mixed(port: Any, level: Level, dtype: str, in_float32: str | None = None) ->
     """Every level changes the network that it is given, so it gets a copy."""
     with _elsewhere():
         try:
-            cell = copy.deepcopy(port)
+            # What recompute() adds cannot be copied, and changes no number.
+            added = (part._cells.get("_recompute_cell") for _, part in port.cells_and_names())
+            cell = copy.deepcopy(port, {id(part): None for part in added if part is not None})
         except Exception as error:
             raise ModelError(
                 f"The port cannot be copied, which mixed precision needs: {summarise(error)}",

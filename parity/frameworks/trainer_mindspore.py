@@ -19,7 +19,7 @@ from mindspore.experimental import optim
 from parity.errors import UsageError, summarise
 from parity.frameworks import compiling
 from parity.frameworks.adapter import Arguments, invoke
-from parity.frameworks.attributes import snapshot
+from parity.frameworks.attributes import Snapshot
 from parity.frameworks.dropping_mindspore import dropping_nothing
 from parity.frameworks.kernels import overwrite
 from parity.frameworks.mindspore_side import MindSporeAdapter, to_numpy
@@ -206,7 +206,7 @@ class MindSporeTrainer(Trainer):
             for part in parts:
                 undo.callback(setattr, part, "_phase", part._phase)
             undo.callback(self._train, False, parts)
-            self._undo.append(snapshot(self.adapter))
+            self._undo.append(Snapshot(self.adapter))
             for part in parts:
                 self._undo.append(partial(part._buffers.update, dict(part._buffers)))
             for tensor in self.adapter.entries.values():

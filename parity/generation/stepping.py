@@ -13,7 +13,7 @@ from parity import trees
 from parity.capture.inputs import Feed
 from parity.errors import ModelError, UsageError
 from parity.frameworks.adapter import Adapter, Arguments, invoke
-from parity.frameworks.attributes import snapshot
+from parity.frameworks.attributes import Snapshot
 from parity.generation.declaration import Decoder
 from parity.generation.decoding import Decoded, decode
 from parity.generation.names import Parameters, first_meaning, means
@@ -52,7 +52,7 @@ class Stepper:
     @contextmanager
     def kept(self) -> Iterator[None]:
         """Afterwards the model holds nothing of what it has decoded."""
-        reset = snapshot(self.model)
+        reset = Snapshot(self.model)
         try:
             with self.model.held():
                 yield

@@ -58,6 +58,9 @@ def padding_rows(parameters: Parameters) -> list[PaddingRow]:
 
 def telling_feed(bench: Bench, port: GradientAdapter, parameters: Parameters) -> Feed | None:
     """Inputs with the padding id at many places, unless no padding row of the port then learns."""
+    signature = parameters.reference.signature()
+    if any("mask" in name for name in (signature.parameters if signature else ())):
+        return None  # its callers hide the padding, so such inputs would be misuse
     rows = padding_rows(parameters)
     looked_up = [
         (value.load().ravel(), row.number)

@@ -14,7 +14,7 @@ from parity.capture.masks import is_mask
 from parity.capture.probes import signature
 from parity.errors import ModelError
 from parity.frameworks.adapter import Adapter, Arguments
-from parity.frameworks.attributes import snapshot
+from parity.frameworks.attributes import Snapshot
 from parity.precision.formats import UNITS, format_of
 from parity.records import Array, Node
 
@@ -24,7 +24,7 @@ _ENOUGH = 6
 
 def computing_dtype(port: Adapter, feed: Feed) -> str:
     """The dtype of most layers' results or, where the casts lie between them, of all inputs."""
-    poll, reset = _Poll(port), snapshot(port)
+    poll, reset = _Poll(port), Snapshot(port)
     try:
         with suppress(ModelError, _Settled):
             port.run(feed.for_model(port), poll)

@@ -45,7 +45,8 @@ def checks_of(
     """The data, the loss curves with the optimizers, and mixed precision.
 
     In half precision only the last, since weights are trained in float32. ``long`` adds steps, and
-    the level ``auto`` if none is declared.
+    the level ``auto`` if none is declared. Without it, a port that declares no training may be
+    meant for inference, so its dropout gets a note.
     """
     from parity.frameworks import torch_side
 
@@ -60,6 +61,8 @@ def checks_of(
         reference = reference.to(torch_side.find_device(settings.reference_device))
         config = getattr(reference, "config", None) if case.pretrained else case.port.config
         common: dict[str, Any] = {"accept": declared.accept, "name": case.name}
+        if not (long or case.port.training):
+            common["accept"] = ["dropout"]
 
         def made(given: Any, what: str) -> Any:
             with case.running("inputs", f"the {what} function"):

@@ -4,7 +4,6 @@ import copy
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
-import torch
 from mindspore import ops
 
 import parity
@@ -32,17 +31,8 @@ from tests.catalogue.subjects import (
 from tests.zoo import convolutional, decoder, encoder, plain, tokens
 
 
-def without_padding_rows(reference):
-    """The zoo's ports let every row of a table learn, so their references must too."""
-    for part in reference.modules():
-        if isinstance(part, torch.nn.Embedding):
-            part.padding_idx = None
-
-
 def compare_gradients(subject, models):
     """With the default limits alone."""
-    if isinstance(subject, Zoo):
-        without_padding_rows(models[0])
     with mindspore_side.fresh_state(), torch_side.one_thread():
         return parity.compare_gradients(*models, excuse=subject.excuse, name=subject.name)
 
@@ -246,13 +236,6 @@ FAULTS = [
             "padding_idx trusted",
             UNMASKED_BERT,
             wrong.padding_idx_alone,
-            "embeddings.word_embeddings",
-            "padding-row",
-        ),
-        (
-            "padding row behind the mask",
-            BERT,
-            setting("embeddings", padding=None),
             "embeddings.word_embeddings",
             "padding-row",
         ),
