@@ -75,13 +75,15 @@ class Transfer:
         self._sources = found.sources
         read = {name for source in found.sources.values() for name in source.names}
         unused = [e.name for e in theirs.entries if e.floating and e.name not in read]
-        self.mapping = WeightMapping.summarising(
+        mapping = WeightMapping.summarising(
             {entry.name: source for entry, source in found.sources.items()},
             [entry.name for entry in theirs.entries],
             unused,
             {e.name: name for e in ours.entries if (name := ours.checkpoint_name(e)) != e.name},
             [*found.notes, *found.surprises],
         )
+        dropped = tuple(name for name in found.dropped if not given.expects_unused(name))
+        self.mapping = replace(mapping, is_guess=found.is_guess, dropped=dropped)
         lacking = [e for e, s in found.sources.items() if e.trainable and not s.names]
         lacking = [entry for entry in lacking if entry not in forced]
         self.missing = [entry.name for entry in lacking if found.sources[entry] == KEEP]

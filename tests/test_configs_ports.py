@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import mindspore as ms
 import numpy as np
 import pytest
+import transformers
 from mindspore import nn, ops
 from transformers import LlamaConfig, LlamaModel
 
@@ -204,3 +205,21 @@ def test_a_port_without_a_config_gets_a_shrunk_one_and_asks_nothing_of_the_netwo
 def test_a_wrong_declaration_says_what_is_wrong(change, words):
     with pytest.raises(parity.UsageError, match=words):
         Case(replace(FORMERS, **change)).build_port()
+
+
+def test_a_config_of_another_family_is_not_to_be_vouched_for():
+    with pytest.raises(parity.ConfigError, match="of the family 'gpt2'") as raised:
+        config = transformers.GPT2Config(scale_attn_by_inverse_layer_idx=True)
+        parity.translate_config(config, "bert").require_supported()
+    assert "vouch" not in str(raised.value)
+
+
+def test_fields_that_only_describe_the_checkpoint_are_shown_as_not_needed():
+    text = str(parity.translate_config(transformers.BertConfig(architectures=["A"]), "bert"))
+    assert "not needed: it only describes the checkpoint" in text
+    assert "unsupported" not in text
+
+
+def test_a_port_s_file_is_no_config():
+    with pytest.raises(parity.ConfigError, match=r"is Python code.*--port"):
+        parity.read_config(__file__)

@@ -68,7 +68,7 @@ def crashing():
         (wrong_width, r"0.weight \(20, 16\) fits no weight.* 0.weight \(24, 16\)"),
         (one_block_more, "steps.2.gaze.parts.0.weight"),
         (overflowing, "float16, and its values reach 1e\\+06"),
-        (crashing, r"(?s)ZeroDivisionError.*p.weight .* could be: 0.weight; 1.weight"),
+        (crashing, r"(?s)ZeroDivisionError(?!.*could be)"),
     ],
 )
 def test_what_cannot_be_settled_is_an_error_and_changes_nothing(build, words):

@@ -11,7 +11,7 @@ from typing import Any
 from parity.commands import AGREES, COULD_NOT_RUN, DIVERGES, stopwatch
 from parity.commands.convert import CHECKPOINT_OPTIONS, counterparts, use_cpu
 from parity.emulation.emulating import on_request
-from parity.errors import ParityError, UsageError
+from parity.errors import CheckpointError, ParityError, UsageError
 from parity.options import OPTIONS
 
 
@@ -75,7 +75,12 @@ def _run_ports(arguments: argparse.Namespace) -> int:
     for case in select_cases(arguments.names, (), Path.cwd(), arguments.pretrained):
         progress(case.name, "loading the weights")
         try:
-            found = Weights.of(case, arguments.dtype).differences
+            weights = Weights.of(case, arguments.dtype)
+            if weights.guess:
+                raise CheckpointError(
+                    f"The weights of {case.name} cannot be judged. {weights.guess}"
+                )
+            found = weights.differences
             print(found.text(arguments.all), flush=True)
             code = max(code, AGREES if found.passed else DIVERGES)
         except ParityError as error:

@@ -34,10 +34,15 @@ class Finding:
         return group(self.name)
 
     @property
+    def verdict(self) -> str:
+        """The status as it is shown."""
+        return "not needed" if self.status == "unsupported" and not self.error else self.status
+
+    @property
     def outcome(self) -> str:
-        status: str = self.status
-        if status == "unsupported":
-            status += ", ERROR" if self.error else ", note"
+        status = self.verdict
+        if self.error:
+            status += ", ERROR"
         elif self.targets and self.targets != (self.name,):
             status += f" {'to' if status == 'renamed' else 'as'} {', '.join(self.targets)}"
         return f"{status}: {self.remark}" if self.remark else status
@@ -52,6 +57,8 @@ class TranslatedConfig:
     values: Fields
     """The keyword arguments of the port's config class."""
     remarks: tuple[str, ...] = ()
+    stranger: str = ""
+    """Set if the config is of a family that has little to do with the port's."""
 
     @property
     def errors(self) -> list[Finding]:
@@ -62,12 +69,13 @@ class TranslatedConfig:
         if not self.errors:
             return
         lines = [f"{e.name} = {spell(e.value)}: {e.remark}" for e in self.errors]
-        raise ConfigError(
-            "\n  ".join([f"Port {self.port!r} does not support this config:", *lines])
-            + "\nMake the port read each one, or name its field with renames= in parity.Port. If "
+        advice = self.stranger or (
+            "Make the port read each one, or name its field with renames= in parity.Port. If "
             f"the port is right without one, say so: vouch=[{self.errors[0].name!r}] there, or "
             f"--vouch {self.errors[0].name}."
         )
+        head = f"Port {self.port!r} does not support this config:"
+        raise ConfigError("\n  ".join([head, *lines]) + f"\n{advice}")
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write the values as JSON, unless a field is an error."""
@@ -84,7 +92,7 @@ class TranslatedConfig:
                 if f.group == title
             ]
             lines += [title, *rows] * bool(rows)
-        counts = Counter(finding.status for finding in self.fields)
+        counts = Counter(finding.verdict for finding in self.fields)
         total = ", ".join(f"{count} {status}" for status, count in counts.most_common())
         errors = f"{len(self.errors)} error{'s' * (len(self.errors) != 1)}"
         return "\n".join([*lines, "", *self.remarks, f"Port {self.port!r}: {total}; {errors}."])

@@ -41,6 +41,11 @@ def read_config(source: Source) -> Any:
 def read_fields(source: Source) -> Fields:
     """The fields as the file spells them."""
     path = locate(source)
+    if path.suffix.lower() == ".py":
+        raise ConfigError(
+            f"{path} is Python code, not a config. Give a model's {CONFIG_FILE}, folder or hub "
+            f"name, and a port's file with --port {path}."
+        )
     try:
         fields = json.loads(read_bytes(path, "config", _MEGABYTES), object_pairs_hook=_object)
     except UsageError as error:

@@ -155,6 +155,23 @@ class Models:
 
         return next(transformers_weights.candidates(self.config), None)
 
+    def require_no_guess(self) -> None:
+        """Raise if parity's own search gave rules that running the port does not bear out."""
+        mapping = self.mapping
+        anyway = (
+            "To go on as it is, give --save-mapping rules.toml to parity convert, check that file, "
+            "and give it with --mapping."
+        )
+        if self.is_found and mapping.is_guess:
+            raise CheckpointError(f"{guess_of(mapping)} {anyway}")
+        if self.is_found and mapping.dropped:
+            raise CheckpointError(
+                f"The port has no place for {some(mapping.dropped)}, which the reference's forward "
+                "pass uses, and which are no task head. Add them to the port; parity check shows "
+                "where. If it is right without them, name them in excuse=parity.Excuses(weights="
+                f"[...]) in its declaration. {anyway}"
+            )
+
     def require_right_rules(self, sources: Mapping[str, Source], tensors: Tensors) -> list[str]:
         """Raise if the rules put rows in the wrong order. Returns notes on what stays in doubt.
 
@@ -185,3 +202,12 @@ class Models:
 
     def remarks(self) -> list[str]:
         return [*self.notes, *self.mapping.notes]
+
+
+def guess_of(mapping: WeightMapping) -> str:
+    """What to say of a mapping that is a guess."""
+    cause = " ".join(mapping.notes[:1])
+    return (
+        f"The mapping is a guess, and may put weights in the wrong place. {cause} Mend the fault "
+        "that parity check names, and run this again."
+    )

@@ -12,7 +12,7 @@ import numpy as np
 
 from parity.conversion.tensors import DTYPES, Tensor, Tensors, carrier
 from parity.errors import CheckpointError, UsageError, summarise
-from parity.migration.mapping import WeightMapping
+from parity.migration.mapping import DIFFERS, WeightMapping
 from parity.records import Shape, pattern_of
 
 KEY = "parity"
@@ -38,7 +38,12 @@ class Origin:
         mapping = self.mapping
         tables = {"weights": mapping.rules, "saved_as": mapping.saved_as}
         plain = {key: {k: v.to_plain() for k, v in rules.items()} for key, rules in tables.items()}
-        kept = {**plain, "unused": mapping.unused, "notes": mapping.notes}
+        kept = {
+            **plain,
+            "unused": mapping.unused,
+            "notes": mapping.notes,
+            "guess": mapping.is_guess,
+        }
         spares = {key: _packed(tensor) for key, tensor in self.spares.items()}
         return json.dumps({"version": VERSION, **vars(self), "mapping": kept, "spares": spares})
 
@@ -53,7 +58,9 @@ class Origin:
                 )
             kept = fields.pop("mapping")
             rules, saved_as = (WeightMapping.of(kept[key]).rules for key in ("weights", "saved_as"))
-            mapping = WeightMapping(rules, tuple(kept["unused"]), saved_as, tuple(kept["notes"]))
+            notes = tuple(kept["notes"])
+            is_guess = kept.get("guess", any(note.startswith(DIFFERS) for note in notes))
+            mapping = WeightMapping(rules, tuple(kept["unused"]), saved_as, notes, is_guess)
             spares = {key: _unpacked(*packed) for key, packed in fields.pop("spares").items()}
             return cls(mapping, **fields, spares=spares)
         except (ValueError, KeyError, TypeError, AttributeError, UsageError) as error:

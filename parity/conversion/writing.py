@@ -44,6 +44,7 @@ class Conversion:
 def write(
     checkpoint: Checkpoint, models: Models, target: Target, dtype: str | None, progress: Progress
 ) -> Conversion:
+    models.require_no_guess()
     config = None
     if target.is_folder:
         back = Backward.of(checkpoint, models, dtype)

@@ -5,12 +5,13 @@ from __future__ import annotations
 import copy
 from contextlib import suppress
 from dataclasses import replace
+from fnmatch import fnmatchcase
 from typing import Any
 
 from parity.configs.reading import is_config
 from parity.configs.shrinking import shrink
 from parity.errors import ParityError
-from parity.harness.cases import Case
+from parity.harness.cases import Case, Settings
 from parity.harness.loading import transfer_for
 from parity.harness.port import Port
 from parity.loading import Transfer
@@ -25,8 +26,20 @@ def mapping_for(declared: Port, config: Any) -> WeightMapping:
             small = _find(Case(replace(declared, config=shrink(config, keep_heads=True))))
             checked = Transfer(real.build_reference(), real.build_port(), None, small).mapping
             if all(name in small.unused or small.expects_unused(name) for name in checked.unused):
-                return replace(checked, notes=small.notes)
+                return replace(
+                    checked, notes=small.notes, is_guess=small.is_guess, dropped=small.dropped
+                )
     return _find(real)
+
+
+def stays_a_guess(case: Case, mapping: WeightMapping) -> bool:
+    """The search knows no limits or excuses. A port that passes with its own is right."""
+    if not mapping.is_guess:
+        return False
+    loaded = replace(case, port=replace(case.port, weights=mapping))
+    with suppress(ParityError):
+        return not loaded.compare(Settings.parse("cpu", "cpu", ())).passed
+    return True
 
 
 def untying(declared: Port, names: list[str]) -> Port:
@@ -44,4 +57,7 @@ def untying(declared: Port, names: list[str]) -> Port:
 
 
 def _find(case: Case) -> WeightMapping:
-    return transfer_for(case.port, *case.build_unloaded()).mapping
+    mapping = transfer_for(case.port, *case.build_unloaded()).mapping
+    excused = case.port.excuse.weights if case.port.excuse else ()
+    dropped = [name for name in mapping.dropped if not any(fnmatchcase(name, p) for p in excused)]
+    return replace(mapping, is_guess=stays_a_guess(case, mapping), dropped=tuple(dropped))

@@ -19,6 +19,7 @@ from parity.configs.slips import misspelt
 from parity.configs.translation import Target, Translation, levels_of, values_by_path
 from parity.configs.watching import WHOLE, attributes_of
 from parity.errors import ModelError, origin, summarise
+from parity.harness.ownership import model_types_of
 from parity.harness.port import Port
 from parity.harness.probing import Probe
 from parity.harness.references import (
@@ -28,6 +29,7 @@ from parity.harness.references import (
     port_config_of,
     translation_of,
 )
+from parity.harness.routing import structure_of
 from parity.harness.support import Judge
 
 _VOUCHED = "you vouch for it"
@@ -78,7 +80,8 @@ class _Review:
 
     def result(self) -> TranslatedConfig:
         if self.probe.failure:
-            return TranslatedConfig(self.port.name, (self._unbuildable(self.probe.failure),), {})
+            refused = self._unbuildable(self.probe.failure)
+            return TranslatedConfig(self.port.name, (refused,), {}, (), self._stranger())
         self.built = port_config_of(self.port, self.port.config)
         read = [path for t in self.targets if t.path in self.reads for path in t.origins]
         self.opaque = WHOLE in self.reads and "hidden_size" not in map(meaning, read)
@@ -100,8 +103,21 @@ class _Review:
                 Finding("model_type", self.port.config.model_type, "unsupported", (), why, True)
             ]
         findings += [*dropped, *self._port_only()]
-        return TranslatedConfig(
-            self.port.name, tuple(findings), port_values(self.port), tuple(self._remarks())
+        values, remarks = port_values(self.port), tuple(self._remarks())
+        return TranslatedConfig(self.port.name, tuple(findings), values, remarks, self._stranger())
+
+    def _stranger(self) -> str:
+        """Kindred families, such as Llama and Mistral, have most of their fields in common."""
+        declared, config = self.declared, self.port.config
+        if not is_config(declared.config) or config.model_type in model_types_of(declared):
+            return ""
+        ours, theirs = structure_of(declared.config), structure_of(config)
+        if 2 * len(ours & theirs) > min(len(ours), len(theirs)):
+            return ""
+        return (
+            f"This config is of the family {config.model_type!r}, and the port is for "
+            f"{declared.config.model_type!r}. Give a checkpoint of that family, or another port. "
+            "If the port covers both, list them in model_types= in parity.Port."
         )
 
     def _other_code(self, seen: Mapping[str, list[Target]]) -> str | None:

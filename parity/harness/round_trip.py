@@ -23,6 +23,7 @@ from parity.wording import some
 
 def faults(case: Case, mapping: WeightMapping, folder: Path) -> Iterator[str]:
     """What goes wrong in either format. ``folder`` is an empty one to work in."""
+    mapping = replace(mapping, is_guess=False, dropped=())  # the other suites judge those
     model, port, _ = case.build_unloaded()
     is_pretrained = type(model) is case.port.reference and transformers_weights.is_stock(model)
     weights, original = torch_weights.inventory(model), Target(folder / "original")

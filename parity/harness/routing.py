@@ -137,8 +137,8 @@ def _unrouted(config: Any, ports: list[Port], remarks: list[str], place: str = "
 def _nearness(config: Any, port: Port) -> tuple[float, str]:
     """By the fields that the two configs have, and by the spelling of their types."""
     kind = config_class_of(port)
-    theirs = _structure(config)
-    ours = _structure(port.config) if is_config(port.config) else set()
+    theirs = structure_of(config)
+    ours = structure_of(port.config) if is_config(port.config) else set()
     senses = [{meaning(name) for name in names} for names in (theirs, ours)]
     overlap = sum(len(a & b) / max(len(a | b), 1) for a, b in ((theirs, ours), senses))
     given = config.model_type.lower()
@@ -153,7 +153,8 @@ def _nearness(config: Any, port: Port) -> tuple[float, str]:
     return overlap + 0.6 * spelt, why
 
 
-def _structure(config: Any) -> set[str]:
+def structure_of(config: Any) -> set[str]:
+    """The names of the fields that describe the model."""
     from transformers import PretrainedConfig
 
     common = PretrainedConfig().to_dict()

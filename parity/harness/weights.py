@@ -10,9 +10,10 @@ from parity.conversion.applying import made
 from parity.conversion.backward import port_keys
 from parity.conversion.differences import WeightDifferences, differences, listed
 from parity.conversion.forward import Forward
+from parity.conversion.models import guess_of
 from parity.conversion.reading import Place, open_checkpoint
 from parity.conversion.tensors import FLOATS, main_dtype, parse_dtype
-from parity.errors import ParityError, UsageError
+from parity.errors import CheckpointError, ParityError, UsageError
 from parity.harness.counterparts import Counterparts
 from parity.migration.mapping import Rules, WeightMapping
 from parity.migration.sources import KEEP, Source, Term
@@ -107,7 +108,15 @@ def compare_checkpoints(
         raise UsageError("Give the reference's checkpoint first, and the MindSpore one second.")
     # The mapping that the checkpoint keeps may be the very fault, so a port goes by its own.
     origin = ours.origin if known.port is None else None
-    there = Forward.of(theirs, known.models(source, origin).for_checkpoint(theirs.tensors))
+    if origin and origin.mapping.is_guess and known.mapping is None:
+        raise CheckpointError(
+            f"{converted} was converted with a mapping that was found on a faulty port, and may "
+            "hold weights in the wrong place. Mend the port, and give it with --port to judge the "
+            "file by its mapping, or convert again."
+        )
+    models = known.models(source, origin).for_checkpoint(theirs.tensors)
+    models.require_no_guess()
+    there = Forward.of(theirs, models)
     if not there.absent:
         there.require_active_rules()
     doubts = there.models.require_right_rules(there.sources, there.read)
@@ -140,10 +149,13 @@ class Weights:
     differences: WeightDifferences
     is_loaded_by_mapping: bool
     """Otherwise the declaration loads the port in its own way, and the mapping is a second one."""
+    guess: str = ""
+    """Why it proves nothing that no weight differs."""
 
     @classmethod
     def of(cls, case: Case, dtype: object = None) -> Weights:
         from parity.frameworks import mindspore_side, torch_side
+        from parity.harness.mappings import stays_a_guess
 
         with mindspore_side.fresh_state(), torch_side.one_thread():
             reference, port, inputs = case.build_unloaded()
@@ -159,7 +171,8 @@ class Weights:
         found = compare_weights(
             reference, port, mapping, dtype=dtype, excuse=excuse, name=case.name
         )
-        return cls(mapping, found, used is not None)
+        is_guess = used is not None and found.passed and stays_a_guess(case, used)
+        return cls(mapping, found, used is not None, guess_of(mapping) * is_guess)
 
 
 def _search(reference: Any, port: Any, inputs: Any) -> WeightMapping:

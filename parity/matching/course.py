@@ -62,3 +62,5 @@ class Progress:
     """The reference's tensors that the port's own code has made."""
     doubts: tuple[tuple[Place, tuple[Decision, ...]], ...] = ()
     """Where the port was wrong whatever was chosen, and what was chosen there."""
+    checked: tuple[tuple[int, float], ...] = ()
+    """For each tensor that was checked, the number of loads before it, and its distance."""

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from parity.capture.inputs import Feed
 from parity.capture.masks import Padding
 from parity.frameworks.stand_ins import running_dtype
+from parity.matching.blocks import is_tidier, out_of_order
 from parity.matching.checks import Checker
 from parity.matching.course import Course
 from parity.matching.leftovers import skipped_layers
@@ -43,11 +44,17 @@ def find_sources(
             surveyed = survey(probed, feed, padding)
         probes = {entry.name: probed.to_numpy(tensor) for entry, tensor in probed.entries.items()}
     twins = namesakes(port.entries, probed.entries)
-    ranking = Ranking(surveyed, port.entries, probed.entries, twins if keep_names else {})
+    pinned = twins if keep_names else {}
+    ranking = Ranking(surveyed, port.entries, probed.entries, pinned)
     port.dtype = port.dtype and running_dtype(port, port.dtype)
     checker = Checker(surveyed, port)
     walk = search(Course(port, feed, probes, forced, ranking, checker))
-    sources = {entry: load.source for entry, load in walk.loader.loads.items()} | forced
+    if walk.loader.progress.doubts and out_of_order(walk.sources(), surveyed):
+        strict = Ranking(surveyed, port.entries, probed.entries, pinned, in_order=True)
+        again = search(Course(port, feed, probes, forced, strict, checker))
+        if not again.error and is_tidier(again.sources(), walk.sources(), surveyed):
+            walk, ranking = again, strict
+    sources = walk.sources() | forced
     skipped = skipped_layers(port.entries, probed.entries, sources)
     if any(sources.get(entry, source) != source for entry, source in skipped.items()):
         walk = search(Course(port, feed, probes, skipped | forced, ranking, checker))

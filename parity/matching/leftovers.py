@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
-from itertools import takewhile
 
 from parity.matching.arranging import bias_for, followed_by
+from parity.matching.blocks import shared_module
 from parity.matching.names import (
     across_layers,
     are_namesakes,
@@ -167,9 +167,7 @@ class Leftovers:
         if not block or not block.parent:
             return []
         beside = (s for e, s in self._sources.items() if e.name.startswith(f"{block.path}."))
-        paths = [name.split(".")[:-1] for source in beside for name in source.names]
-        shared = takewhile(lambda parts: len(set(parts)) == 1, zip(*paths, strict=False))
-        module = "".join(f"{parts[0]}." for parts in shared)
+        module = shared_module(name for source in beside for name in source.names)
         return [other for other in free if module and other.name.startswith(module)]
 
     def _is_contested(self, entry: Entry, source: Source) -> bool:

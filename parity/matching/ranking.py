@@ -96,7 +96,10 @@ class Ranking:
         ours: Collection[Entry],
         theirs: Collection[Entry],
         pinned: Mapping[Entry, str],
+        in_order: bool = False,
     ) -> None:
+        """``in_order`` offers only the matrices that come next, whatever a cell's input is like."""
+        self._in_order = in_order
         self._survey = survey
         self._ties = Ties(ours)
         self._pinned = pinned
@@ -132,6 +135,11 @@ class Ranking:
                 elif not (bundle.pieces[0].use.follows or skipped):
                     rank += 1
                 found.append((cost, bundle))
+        if self._in_order:
+            untaken = self._matrices & ~taken.uses
+            gaps = {b: (b.upstream & untaken).bit_count() for _, b in found if b.uses & untaken}
+            least = min(gaps.values(), default=0)
+            found = [(cost, bundle) for cost, bundle in found if gaps.get(bundle, least) == least]
         return sorted(found, key=lambda candidate: candidate[0])[:_MOST_BUNDLES]
 
     def next_uses(self, source: Source, taken: Taken) -> list[Bundle]:

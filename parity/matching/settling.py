@@ -7,14 +7,18 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from parity.errors import CheckpointError
+from parity.matching.blocks import back_in_blocks
 from parity.matching.course import Progress
 from parity.matching.decisions import Decision
+from parity.matching.dropping import dropped
 from parity.matching.exchanges import undo_exchanges
 from parity.matching.leftovers import CLEARLY_NEARER, Leftovers
 from parity.matching.names import across_layers, is_same_name, projection, unlikeness
 from parity.matching.roles import is_matrix, role_of
+from parity.matching.shapes import fits
 from parity.matching.uses import Survey
 from parity.matching.walk import Walk
+from parity.migration.mapping import DIFFERS
 from parity.migration.sources import KEEP, Source, Term
 from parity.records import Entry
 from parity.wording import sentences
@@ -30,6 +34,10 @@ class Finding:
     notes: list[str] = field(default_factory=list)
     surprises: list[str] = field(default_factory=list)
     """What the user must hear of, and not only find in the notes."""
+    is_guess: bool = False
+    """Some sources were sought, and the port differs with them, or skips some that matter."""
+    dropped: list[str] = field(default_factory=list)
+    """The parameters that the reference uses and the port lacks, but for a task head."""
 
 
 def settle(
@@ -41,7 +49,7 @@ def settle(
     skipped: dict[Entry, Source],
     twins: Mapping[Entry, str],
 ) -> Finding:
-    sources = {entry: load.source for entry, load in walk.loader.loads.items()} | dict(forced)
+    sources = walk.sources() | dict(forced)
     sources = skipped | sources
     unread = [entry for entry in ours if entry not in walk.loader.loads and entry not in forced]
     unsettled = Leftovers(ours, theirs, survey, sources).place()
@@ -52,6 +60,10 @@ def settle(
     was_run = not blank.keys() & sources.keys()
     sources = blank | sources
     sources |= _by_name_alone([e for e in blank if sources[e] == KEEP], theirs, sources)
+    if walk.loader.progress.doubts:
+        named = {entry for entry in twins if sources.get(entry, KEEP).names == (twins[entry],)}
+        in_order = {entry: sources[entry] for entry in (*walk.loader.loads, *sources)}
+        sources |= back_in_blocks(in_order, survey, walk.distances(), {*forced, *named})
     read = {name for source in sources.values() for name in source.names}
     spare = [entry for entry in theirs if entry.name not in read and entry.floating]
     head = _task_head(survey, walk, sources, forced)
@@ -69,6 +81,9 @@ def settle(
         labels = [option.label for option in (decision.chosen, *decision.others)]
         problems.setdefault(decision.entry, _either(decision.entry, labels))
     if lines := [line for entry, line in problems.items() if entry not in head]:
+        if walk.error:  # the others are only what the pass had not come to
+            odd = [e for e in problems if not any(fits(o.shape, e.shape) for o in theirs)]
+            lines = [problems[entry] for entry in odd if entry not in head]
         raise CheckpointError(_message(lines, walk)) from walk.error
     sources |= dict.fromkeys([*head, *unsettled], KEEP)
     mended = undo_exchanges(sources, theirs, forced)
@@ -95,7 +110,17 @@ def settle(
     }
     sources = {entry: sources[entry] for entry in ours}
     trouble = _first_trouble(walk) * was_run
-    return Finding(sources, not trouble, trouble + sentences(notes), sentences(surprises))
+    is_sought = any(sources[entry].names for entry in ours if entry not in forced)
+    used = {use.entry.name for use in survey.uses if use.role == "matrix"}
+    is_idle = any(used.intersection(sources[entry].names) for entry in unread)
+    return Finding(
+        sources,
+        not trouble,
+        trouble + sentences(notes),
+        sentences(surprises),
+        is_sought and bool(trouble or mended or is_idle),
+        dropped(survey, sources),
+    )
 
 
 def _by_name_alone(
@@ -117,7 +142,7 @@ def _first_trouble(walk: Walk) -> list[str]:
         return [str(walk.error).splitlines()[0]]
     cells = [place[0] for place, _ in walk.loader.progress.doubts[:1]]
     places = [f"the input of {cell.path}" if cell else "its outputs" for cell in cells]
-    return [f"The port differs from the reference, first at {place}." for place in places]
+    return [f"{DIFFERS}, first at {place}." for place in places]
 
 
 def _task_head(
@@ -194,6 +219,6 @@ def _message(lines: list[str], walk: Walk) -> str:
         'rules={"port name": "reference name"}. The rule "keep()" leaves a weight unloaded.'
     )
     head = f"{len(lines)} of the port's weights cannot be settled, so none was loaded:"
-    if walk.error:  # the candidates are only what the pass had not come to
-        return "\n  ".join([f"{walk.error}\nUntil the port runs, {head}", *shown])
+    if walk.error:
+        return "\n  ".join([str(walk.error), *shown])
     return "\n  ".join([head, *shown]) + f"\n{advice}"

@@ -23,6 +23,7 @@ from parity.matching.decisions import Decision, Overrides
 from parity.matching.loader import Load, Loader, Reader
 from parity.matching.roles import is_matrix
 from parity.matching.uses import Landmark
+from parity.migration.sources import Source
 from parity.records import Array, Entry, Node
 
 _PLAIN = (bool, int, float, str, slice, type(None))
@@ -90,6 +91,17 @@ class Walk:
     def passed_target(self) -> bool:
         return self._target is None
 
+    def sources(self) -> dict[Entry, Source]:
+        """In the order in which the port read its weights."""
+        return {entry: load.source for entry, load in self.loader.loads.items()}
+
+    def distances(self) -> dict[Entry, float]:
+        """For each weight, how wrong the first tensor was that was checked after it was read."""
+        entries, found = list(self.loader.loads), dict[Entry, float]()
+        for count, distance in self.loader.progress.checked:
+            found |= dict.fromkeys(entries[len(found) : count], distance)
+        return found
+
     def enter(self, node: Node, arguments: Arguments) -> Arguments | Replay:
         frame = _Frame(node, len(self._frames))
         if self._restart:
@@ -150,7 +162,8 @@ class Walk:
                 raise _Stop
             return
         shown = check.upstream
-        tested = progress.tested | shown
+        checked = (*progress.checked, (len(self.loader.loads), check.distance))
+        progress = replace(progress, tested=progress.tested | shown, checked=checked)
         if check.is_exact:
             self._target = None if place == self._target else self._target
             if self.passed_target:
@@ -159,7 +172,6 @@ class Walk:
                 progress,
                 taken=replace(progress.taken, passed=progress.taken.passed | shown),
                 open=tuple(d for d in progress.open if d.rivals & ~shown or not is_decisive),
-                tested=tested,
             )
             return
         suspects = tuple(d for d in progress.open if d.rivals & shown or not d.uses)
@@ -171,7 +183,6 @@ class Walk:
         self.loader.progress = replace(
             progress,
             open=tuple(decision for decision in progress.open if decision not in done),
-            tested=tested,
             doubts=(*progress.doubts, (place, done)),
         )
 

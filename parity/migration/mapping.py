@@ -17,6 +17,8 @@ from parity.migration.templates import generalise, template
 
 FORMAT = "parity-mapping"
 VERSION = 1
+DIFFERS = "The port differs from the reference"
+"""How the note begins that says where."""
 
 _KEYS = ("format", "version", "unused", "weights", "saved_as")
 _SETTING = re.compile(r"joins?|groups|shares", re.IGNORECASE)
@@ -34,6 +36,10 @@ class WeightMapping:
     """The names in a MindSpore checkpoint of the parameters whose name is not their path."""
     notes: tuple[str, ...] = field(default=(), compare=False)
     """What running the port did not confirm."""
+    is_guess: bool = field(default=False, compare=False)
+    """It was found on a port that differs from its reference. Its file does not keep this."""
+    dropped: tuple[str, ...] = field(default=(), compare=False)
+    """Those unused that the reference was seen to need, and that are no task head."""
 
     @property
     def missing(self) -> tuple[str, ...]:

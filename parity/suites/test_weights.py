@@ -43,6 +43,8 @@ def test_weights_are_the_reference_s(case, weights, request, exhibit):
     for section in config_sections(case):
         exhibit(section)
     found = weights()
+    if found.guess:
+        pytest.skip(found.guess)
     kinds = {difference.kind for difference in found.differences.differences}
     # Another dtype, or a weights function that calculates, is right if the layers agree.
     may_be_meant = kinds == {"dtype"} or (bool(kinds) and not found.is_loaded_by_mapping)
