@@ -151,6 +151,19 @@ def test_a_recording_holds_what_one_from_the_cpu_does(name, dtype, tmp_path):
     assert len(found.index.graph.functions) == len(due.index.graph.functions)
 
 
+def test_the_steps_inside_a_sharp_attention_are_found(tmp_path):
+    *models, inputs = built("bert")
+    counts = []
+    for model in models:
+        for layer in model.encoder.layer:
+            layer.attention.self.query.weight.data *= 30
+        index = Recorded(parity.record(model, inputs, tmp_path / "run")).index
+        counts.append(
+            sum(index.graph.steps[n].name == "softmax" for n in index.graph.makers.values())
+        )
+    assert counts == [2, 2]
+
+
 @each_model
 def test_a_live_reference_s_steps_give_its_numbers(name):
     reference = live(*built(name)[1:])

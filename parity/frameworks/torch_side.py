@@ -318,7 +318,9 @@ class _Operators(TorchFunctionMode):
         if name == "multi_head_attention_forward":
             return opened(self, func, args, kwargs)
         if name == "scaled_dot_product_attention":
-            Attention(*args, **kwargs).probabilities(partial(self._heard, list(args[:2])))
+            # On the host, where a diagnosis computes them again and must meet the same numbers.
+            given = (x.cpu() if torch.is_tensor(x) else x for x in Attention(*args, **kwargs))
+            Attention(*given).probabilities(partial(self._heard, list(args[:2])))
         result = func(*args, **kwargs)
         if name != "get" or self._attributes:
             self._listener(name, [*args, *kwargs.values()], result)
