@@ -315,7 +315,7 @@ def test_training(name, mode):
 
         with trainer.preserved():
             trainer.set_mode(mode)
-            updater = trainer.updater(lambda model: torch.optim.SGD(model.parameters(), 0.01))
+            updater = trainer.updater(lambda model: torch.optim.SGD(model.parameters(), 0.01), 3)
             for _ in range(3):
                 arguments = reference.feed.for_model(reference.adapter)
                 updater.update(trainer.gradients(arguments, loss, updater.parameters, 1.0)[1])
