@@ -1,6 +1,7 @@
 """The errors that parity raises when it cannot compare. A port that merely differs raises none."""
 
 import re
+import sys
 import traceback
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -8,6 +9,8 @@ from difflib import get_close_matches
 from parity.emulation import ledger
 
 _LIBRARIES = ("contextlib", "importlib", "mindspore", "numpy", "parity", "torch")
+_HELPERS = {"huggingface_hub", "transformers", *sys.stdlib_module_names}
+"""An error is placed in these only if no code of the user's led there."""
 _NO_KERNEL = re.compile(
     r"The kernel (\w+) unregistered"
     r"|Create kernelmod for op (\w+) failed"
@@ -80,15 +83,22 @@ def lacking_kernel(error: BaseException) -> str | None:
     return None
 
 
+def is_library(module: str) -> bool:
+    """Whether the module of this name is none of the user's."""
+    return (package := module.partition(".")[0]) in _LIBRARIES or package in _HELPERS
+
+
 def origin(error: BaseException) -> str:
     """A sentence with the last line of the user's code on the way to the error, or nothing.
 
     Where a kernel is missing, another says what can be done about that.
     """
-    for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
-        if frame.f_globals.get("__name__", "").partition(".")[0] not in _LIBRARIES:
-            return f"It came from {frame.f_code.co_filename}:{line}. {_remedy(error)}"
-    return _remedy(error)
+    places = [
+        (not is_library(module), depth, f"{frame.f_code.co_filename}:{line}")
+        for depth, (frame, line) in enumerate(traceback.walk_tb(error.__traceback__))
+        if (module := frame.f_globals.get("__name__", "")).partition(".")[0] not in _LIBRARIES
+    ]
+    return (f"It came from {max(places)[2]}. " if places else "") + _remedy(error)
 
 
 def _remedy(error: BaseException) -> str:

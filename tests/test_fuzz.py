@@ -95,7 +95,7 @@ def test_a_right_port_passes_and_nothing_is_written(project):
     ]
     assert result.cases > 16
     assert set(result.rejected) == {"KeyError: 'gelu'", "KeyError: 'gelu_new'"}
-    assert set(result.invariants) == {"padding", "independence", "causality"}
+    assert set(result.invariants) == {"padding", "independence", "causality", "reuse"}
     assert not list(project.iterdir())
 
 
@@ -130,13 +130,16 @@ def test_a_port_may_refuse_a_value_and_may_not_crash_on_one():
     assert "The port raised" in result.counterexamples[0].error
 
 
-def test_a_run_that_discards_most_cases_fails():
+def test_a_run_steers_clear_of_rejections_and_fails_where_it_cannot():
     class Choosy(Reference):
         def forward(self, x, attention_mask):
             assert x.shape[1] in (1, 7, 70), "no such length"
             return super().forward(x, attention_mask)
 
-    result = parity.fuzz(replace(declare(), reference=Choosy), cases=10)
+    port = replace(declare(), reference=Choosy)
+    steered = parity.fuzz(port, cases=6)
+    assert steered.passed and "ran only with other values of input.length." in str(steered)
+    result = parity.fuzz(replace(port, fuzz=parity.Fuzz(vary={"input.length": range(8, 71)})))
     assert not result.passed and not result.counterexamples
     assert "discarded" in result.problems[0] and "no such length" in result.problems[0]
 

@@ -15,6 +15,7 @@ _SPOKEN = {
     names.BATCH: "the batch size",
     names.LENGTH: "the length",
     names.TARGET_LENGTH: "the target length",
+    names.SAMPLES: "the sound's length",
     names.PADDING: "the padding",
     names.HEIGHT: "the image's height",
     names.WIDTH: "the image's width",
@@ -82,6 +83,29 @@ def candidates(space: Space, needed: list[Axis], failing: list[Values]) -> Itera
     for head, width, heads in zip(*map(space.meaning, _HEAD_SIZES), strict=False):
         if any(axis.name in (head, width, heads) for axis in needed):
             yield _own_head_size(head, width, heads)
+
+
+def alternatives(needed: list[Axis], failing: list[Values]) -> Iterator[Condition]:
+    """One condition or another, where each failing case meets one and neither covers them all."""
+    for first, second in permutations(needed, 2):
+        for value in distinct(case[first.name] for case in failing):
+            for one in _of_one(first, [value]):
+                rest = [case for case in failing if not one.holds(case)]
+                if not 0 < len(rest) < len(failing):
+                    continue
+                for other in _of_one(second, distinct(case[second.name] for case in rest)):
+                    if all(map(other.holds, rest)) and not all(map(other.holds, failing)):
+                        yield _either(one, other)
+
+
+def _either(one: Condition, other: Condition) -> Condition:
+    one, other = sorted((one, other), key=lambda condition: condition.words)
+    return Condition(
+        f"either {one.words} or {other.words}",
+        one.fields + other.fields,
+        lambda case: one.holds(case) or other.holds(case),
+        0.7 * one.weight * other.weight,
+    )
 
 
 def _a_side_is(words: str, rest: int) -> Condition:

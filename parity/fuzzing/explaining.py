@@ -3,16 +3,24 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from itertools import islice
+from itertools import islice, product
+from typing import Any
 
 from parity.fuzzing import space as names
-from parity.fuzzing.conditions import Condition, candidates, natural_values, with_partners
+from parity.fuzzing.conditions import (
+    Condition,
+    alternatives,
+    candidates,
+    natural_values,
+    with_partners,
+)
 from parity.fuzzing.drawing import drawn
 from parity.fuzzing.shrinking import Experiments
 from parity.fuzzing.space import Axis, Space, Values, distinct, key_of
 from parity.fuzzing.trials import Outcome
 
 _POOL, _CHALLENGES, _EACH, _TESTS, _ROUNDS = 60, 4, 3, 4, 2
+_NEAREST = 80
 
 
 @dataclass(frozen=True)
@@ -48,8 +56,52 @@ def explain(experiments: Experiments, smallest: Values, seed: int) -> Explanatio
         if not passing:
             break
         needed += _deciding(experiments, passing[0], smallest, needed)
-    conditions, is_enough = _fit(experiments, needed)
-    return Explanation(conditions, is_enough, ignored)
+    conditions = _established(experiments, needed)
+    failing, passing = _seen(experiments)
+    left = [case for case in passing if all(c.holds(case) for c in conditions)]
+    return Explanation(conditions, 3 * len(left) <= len(failing), ignored)
+
+
+def _established(experiments: Experiments, needed: list[Axis]) -> list[Condition]:
+    """Those of the conditions without which failing cases were seen to pass, and none to fail."""
+    held: dict[str, bool] = {}
+    conditions = _fit(experiments, needed)
+    for _ in range(_CHALLENGES):
+        if not (new := [condition for condition in conditions if condition.words not in held]):
+            break
+        held |= {condition.words: _is_decisive(experiments, condition) for condition in new}
+        conditions = _fit(experiments, needed)
+    return [condition for condition in conditions if held.get(condition.words)]
+
+
+def _is_decisive(experiments: Experiments, condition: Condition) -> bool:
+    """Take it from the simplest failing case, and from those least like that."""
+    space, fields = experiments.space, condition.fields
+    failing = sorted(_seen(experiments)[0], key=space.rank)
+    chosen = failing[:1]
+    for _ in range(_EACH - 1):
+        chosen.append(max(failing, key=lambda case: min(_distance(case, c) for c in chosen)))
+    lacking: list[Values] = []
+    for case in distinct(chosen):
+        ways = product(*(_around(space.axes[name], case[name]) for name in fields))
+        changes = [dict(zip(fields, way, strict=True)) for way in ways]
+        changes.sort(key=lambda change: _distance(change, case))
+        others = (space.changed(case, c) for c in changes if not condition.holds(case | c))
+        lacking += islice((other for other in others if other and not condition.holds(other)), 1)
+    outcomes = [experiments.outcome(case) for case in lacking]
+    if any(outcome.failed for outcome in outcomes):
+        return False
+    return any(not condition.holds(case) for case in _seen(experiments)[1])
+
+
+def _around(axis: Axis, value: Any) -> list[Any]:
+    """Its options, the nearest first."""
+    rank = axis.rank(value)
+    return sorted(axis.options, key=lambda option: abs(axis.rank(option) - rank))[:_NEAREST]
+
+
+def _distance(one: Values, other: Values) -> int:
+    return sum(value != other[name] for name, value in one.items() if name != names.SEED)
 
 
 def _challenged(
@@ -60,13 +112,13 @@ def _challenged(
     free = {axis.name for axis in with_partners(space, needed)}
     others = {name: value for name, value in smallest.items() if name not in free}
     pool = distinct(filter(None, islice(drawn(space, seed, others), _POOL)))
-    conditions = _fit(experiments, needed)[0]
+    conditions = _fit(experiments, needed)
     for _ in range(_CHALLENGES):
         for lacking in (*conditions, None):
             apt = (c for c in pool if all(bool(k.holds(c)) != (k is lacking) for k in conditions))
             for case in islice((c for c in apt if key_of(c) not in experiments.seen), _EACH):
                 experiments.fails(case)
-        before, conditions = conditions, _fit(experiments, needed)[0]
+        before, conditions = conditions, _fit(experiments, needed)
         if {c.words for c in before} == {c.words for c in conditions}:
             break
     return conditions
@@ -146,14 +198,28 @@ def ignores(outcomes: list[Outcome]) -> bool:
     return len(theirs) > 1 and len(ours) == 1
 
 
-def _fit(experiments: Experiments, needed: list[Axis]) -> tuple[list[Condition], bool]:
-    """The fewest conditions that hold in every failing case and rule out the passing ones."""
+def _seen(experiments: Experiments) -> tuple[list[Values], list[Values]]:
+    """The cases that have failed, and those that have passed."""
     seen = list(experiments.seen.values())
     failing = [values for values, outcome in seen if outcome.failed]
-    passing = [values for values, _ in seen if _passes(experiments, values)]
+    return failing, [values for values, _ in seen if _passes(experiments, values)]
+
+
+def _fit(experiments: Experiments, needed: list[Axis]) -> list[Condition]:
+    """Alternatives fit almost anything, so they are taken only if they leave nothing open."""
+    failing, passing = _seen(experiments)
     offered = [
         c for c in candidates(experiments.space, needed, failing) if all(map(c.holds, failing))
     ]
+    plain, left = _fewest(offered, passing)
+    if left:
+        either, left = _fewest([*offered, *alternatives(needed, failing)], passing)
+        return plain if left else either
+    return plain
+
+
+def _fewest(offered: list[Condition], passing: list[Values]) -> tuple[list[Condition], int]:
+    """The fewest conditions that rule out the passing cases, and how many of those they leave."""
     chosen: list[Condition] = []
     left = passing
     while left and offered:
@@ -166,4 +232,4 @@ def _fit(experiments: Experiments, needed: list[Axis]) -> tuple[list[Condition],
         rest = [other for other in chosen if other is not condition]
         if sum(all(c.holds(case) for c in rest) for case in passing) == len(left):
             chosen = rest
-    return chosen, 3 * len(left) <= len(failing)
+    return chosen, len(left)

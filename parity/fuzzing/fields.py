@@ -44,6 +44,7 @@ _SIZES = {
     "num_channels": (1, 2, 3, 4),
     "patch_size": (2, 3, 4, 5, 8),
     "image_size": (4, 5, 6, 7, 8, 9, 12, 15, 16, 21),
+    "window_size": (2, 3, 4, 5, 7),
     "num_local_experts": (2, 3, 4),
     "num_experts_per_tok": (1, 2, 3),
     "relative_attention_num_buckets": (4, 6, 8, 11, 32),
@@ -57,6 +58,13 @@ _CHOICES: dict[str, tuple[Any, ...]] = {
     "partial_rotary_factor": (0.5, 1.0),
     "rope_scaling": ROPE_SCALINGS,
 }
+_STAGED = {
+    "depths": "stage_depths",
+    "num_hidden_layers": "stage_depths",
+    "num_attention_heads": "stage_heads",
+    "hidden_sizes": "stage_widths",
+}
+"""What a list with a number for each stage means."""
 _WINDOWS = (1, 2, 3, 4, 5, 8, 13, 24)
 _SENSES = {
     r"(^|_)(en|de)coder_layers$": "num_hidden_layers",
@@ -94,7 +102,20 @@ def _senses(level: Form) -> dict[str, str]:
             senses[name] = next(
                 (s for words, s in _SENSES.items() if re.search(words, name)), sense
             )
+        value = level.fields[name]
+        if isinstance(value, list | tuple) and {*map(type, value)} == {int} and min(value) > 0:
+            senses[name] = _STAGED.get(senses[name], senses[name])
     return senses
+
+
+def _staged(sense: str, declared: list[int]) -> list[list[int]]:
+    """The number of stages stays, since many other lists have an entry for each."""
+    stages = range(len(declared))
+    if sense == "stage_depths":
+        return [[1 for _ in stages], [(3, 1, 2)[stage % 3] for stage in stages]]
+    if sense == "stage_heads":
+        return [[1 for _ in stages], [declared[0] for _ in stages]]
+    return [[width // 2 if width % 2 == 0 and width >= 16 else width for width in declared]]
 
 
 def _axis(path: str, level: Form, name: str, sense: str) -> Axis | None:
@@ -104,6 +125,8 @@ def _axis(path: str, level: Form, name: str, sense: str) -> Axis | None:
         return Axis(path, value, distinct([value if not value else None, *sizes]), sense, True)
     if sense in _SIZES and type(value) is int and value >= min(_SIZES[sense][0], 1):
         return _size(path, level, value, sense)
+    if sense in _STAGED.values():
+        return Axis.choice(path, list(value), _staged(sense, value), sense)
     if sense in ("intermediate_size", "head_dim") and value is None:
         return Axis(path, None, [None, *_SIZES[sense]], sense, True)
     if sense in _CHOICES and _suits(level, sense, value):
@@ -124,8 +147,10 @@ def _size(path: str, level: Form, value: int, sense: str) -> Axis:
         flat = [t for given in tokens for t in (given if isinstance(given, list) else [given])]
         last = max((token for token in flat if type(token) is int), default=0)
         return replace(axis, options=[n for n in axis.options if n > last or n == value])
-    if sense == "image_size" and level.is_transformers:
-        return replace(axis, options=[*axis.options, [8, 13], [12, 8]])
+    if sense == "image_size":  # a model with stages may take nothing smaller than its own
+        axis = Axis.size(path, value, (*_SIZES[sense], value + 1, value + 2), sense)
+        oblong = [[8, 13], [12, 8], [value, value + 5]] * level.is_transformers
+        return replace(axis, options=[*axis.options, *oblong])
     return axis
 
 
@@ -154,6 +179,7 @@ def _add_rules(space: Space, prefix: str, level: Form, senses: dict[str, str]) -
             least = 4 if rotates else 2
             space.require(lambda w, h, a=least, b=most: a <= w // h <= b, width, heads)
             space.require(lambda w, h: w // h % unit == 0, width, heads)
+    space.require(lambda w, heads: w % heads[0] == 0, width, first("stage_heads"))
     space.require(lambda size: not size or size % unit == 0, head)
     space.require(lambda n, k: k <= n, first("num_local_experts"), first("num_experts_per_tok"))
     space.require(_has_few_patches, first("image_size"), first("patch_size"))

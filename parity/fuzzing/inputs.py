@@ -22,6 +22,7 @@ _LONGEST = 1024
 _USUAL = 24
 _TARGET = re.compile(r"(^|\.)(decoder|dec|tgt|trg|target)(?![a-z])")
 _POSITIONS = re.compile(r"(^|[._])pos(ition)?s?(_ids)?$")
+_SOUND = re.compile(r"input_values$|wav|audio|speech|sound")
 _COUNTS = re.compile(r"len(gth)?s?$")
 
 
@@ -35,7 +36,9 @@ class Layout:
             self.sizes.setdefault(names.BATCH, len(array))
             if len(array) != self.sizes[names.BATCH] and array.ndim < 3:
                 continue
-            if array.ndim == (3 if array.dtype.kind == "f" else 2) and name != "labels":
+            if _is_sound(name, array):
+                self.sizes.setdefault(names.SAMPLES, array.shape[-1])
+            elif array.ndim == (3 if array.dtype.kind == "f" else 2) and name != "labels":
                 is_second = self.sizes.get(names.LENGTH, array.shape[1]) != array.shape[1]
                 is_target = names.LENGTH in self.sizes and (is_second or _TARGET.search(name))
                 role = names.TARGET_LENGTH if is_target else names.LENGTH
@@ -55,13 +58,14 @@ class Layout:
         lengths = [names.LENGTH, names.TARGET_LENGTH]
         if _TARGET.search(name) or name == "labels":
             lengths.reverse()
+        lengths.append(names.SAMPLES)
         is_data = array.dtype.kind == "f" and not _is_flags(name, array)
         roles: list[str | None] = []
         for axis, size in enumerate(array.shape):
             if array.ndim == 4 and is_data and axis:
                 wanted = [[], [names.HEIGHT], [names.WIDTH]][axis - 1]
             elif is_data and 0 < axis == array.ndim - 1:
-                wanted = []
+                wanted = [names.SAMPLES] * _is_sound(name, array)
             elif axis == 0 and not _is_square(array):
                 wanted = [names.BATCH, *lengths]
             else:
@@ -82,7 +86,9 @@ class Layout:
             if name == names.BATCH:
                 space.add(Axis.size(name, size, _BATCHES))
             elif name in (names.HEIGHT, names.WIDTH):
-                space.add(Axis.size(name, size, _SIDES))
+                space.add(Axis.size(name, size, (*_SIDES, size + 1, size + 2)))
+            elif name == names.SAMPLES:
+                space.add(Axis.size(name, size, (size * n // 8 + n for n in (1, 2, 3, 6, 9))))
             else:
                 most = max(space.axes[limit].options) if limit else max(2 * size, 70)
                 lengths = range(1, min(most, _LONGEST) + 4 * bool(scaling) + 1)
@@ -141,6 +147,11 @@ def _is_within(length: int, limit: int, scaling: Any = None) -> bool:
     """Dynamic rotary scaling acts only beyond the limit."""
     is_dynamic = isinstance(scaling, dict) and "dynamic" in scaling.values()
     return length <= limit + 16 * is_dynamic
+
+
+def _is_sound(name: str, array: Array) -> bool:
+    is_wave = array.dtype.kind == "f" and array.ndim in (2, 3) and array.shape[-1] > _LONGEST
+    return is_wave and bool(_SOUND.search(name))
 
 
 def _is_flags(name: str, array: Array) -> bool:

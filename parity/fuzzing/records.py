@@ -56,7 +56,7 @@ class Counterexample:
             f"an error for it, or declare fuzz=parity.Fuzz(hold=[{name!r}])."
             for name in self.ignored
         ]
-        lines += self.broken.values()
+        lines += [line for told in self.broken.values() for line in told.splitlines()]
         if self.result is not None and not self.result.passed:
             told = str(self.result).splitlines()[1:]
             lines += [line[2:] for line in told if "ot compared" not in line]

@@ -23,18 +23,23 @@ from parity.fuzzing.explaining import Explanation
 from parity.fuzzing.invariants import INVARIANTS
 from parity.fuzzing.pins import Pin, folder_of, pins_in
 from parity.fuzzing.records import FuzzResult
+from parity.fuzzing.reusing import reused
 from parity.fuzzing.space import Values, key_of
+from parity.fuzzing.steering import Steering
 from parity.fuzzing.subject import Subject
 from parity.fuzzing.sweeping import Fault, Sweep
 from parity.fuzzing.trials import Outcome, Trials
 from parity.harness.cases import Settings
 from parity.harness.port import Port
 from parity.options import FUZZ_CASES, check_profile
+from parity.report.words import count as counted
 from parity.result import OWN_LIMIT
 
 _MOST_SHRUNK = 2
 _FEWEST = 10
 """So many draws are made before a run is given up for discarding most."""
+_REUSED = 12
+"""One in so many drawn cases is also called on further inputs."""
 
 
 def fuzz(
@@ -117,6 +122,8 @@ class _Run:
             values = self.trials.subject.whole(pin.values, pin.source)
             outcome = self._judge(values, INVARIANTS)
             self.result.pinned += not outcome.discarded
+            if not outcome.discarded and self._is_stale(values):
+                continue
             if outcome.failed:
                 where = origin or f"on the pinned case {pin.source}"
                 found = as_found(self.trials, values, outcome, self.spec, where)
@@ -135,15 +142,19 @@ class _Run:
         if outcome.discarded:
             self.result.problems.append(
                 "Nothing was drawn, because the declared config does not run on inputs of the "
-                f"declared shapes with other numbers. {outcome.reason} Declare fuzz=False if its "
-                "inputs cannot be drawn."
+                f"declared shapes with other numbers. {outcome.reason.rstrip('.')}. Declare "
+                "fuzz=False if its inputs cannot be drawn."
             )
-        elif outcome.failed:
+            return False
+        is_half = outcome.result is not None and outcome.result.environment.dtype != "float32"
+        if is_half and not outcome.failed:
+            self.trials.doubt = max(OWN_LIMIT, 2 * outcome.error)
+        if self._is_stale(values):
+            return False
+        if outcome.failed:
             found = as_found(self.trials, values, outcome, self.spec, "on the declared config")
             self.result.counterexamples.append(found)
-        elif outcome.result is not None and outcome.result.environment.dtype != "float32":
-            self.trials.doubt = max(OWN_LIMIT, 2 * outcome.error)
-        return outcome.status == "agrees"
+        return not outcome.failed
 
     def sweep(self) -> None:
         self.progress("trying each field's values")
@@ -166,28 +177,52 @@ class _Run:
         if self.result.counterexamples or not self.space.varying:
             return
         self.progress(f"drawing {count} cases")
-        judged, lost = 0, Counter[str]()
+        judged, mended, lost = 0, 0, Counter[str]()
+        steering, refused = Steering(self.trials, self.result.seed), self.result.refused.copy()
         turns = cycle(turn for name in INVARIANTS for turn in ((name,), ()))
         for values, invariants in zip(drawn(self.space, self.result.seed), turns, strict=False):
             outcome = self._judge(values, invariants) if values else None
+            for side in ("rejected", "refused"):
+                if outcome and outcome.status == side:
+                    if not (near := steering.mended(values, outcome)):
+                        break
+                    values, outcome = near, self._judge(near, invariants)
+                    mended += not outcome.discarded
             if outcome and outcome.failed:
                 return self._report(Fault(values, outcome))
             if outcome is None or outcome.discarded:
                 lost[outcome.reason if outcome else "No values fit those that are held."] += 1
             else:
                 judged += 1
+                if not judged % _REUSED and self._is_stale(values):
+                    return None
                 if not judged % 200:
                     self.progress(f"{judged} cases agree")
             if judged >= count or lost.total() > max(count, _FEWEST):
                 break
-        for reason in [reason for reason in lost if reason in self.result.refused][:3]:
-            self.result.notes.append(f"The port refuses {lost[reason]} drawn cases: {reason}")
+        for reason, cases in (self.result.refused - refused).most_common(3):
+            self.result.notes.append(f"The port refuses {counted(cases, 'drawn case')}: {reason}")
+        if mended:
+            fields = ", ".join(name for name, _ in steering.blamed.most_common(4))
+            self.result.notes.append(
+                f"{counted(mended, 'drawn case')} ran only with other values of {fields}."
+            )
         if lost.total() > judged and lost.total() + judged >= _FEWEST:
             self.result.problems.append(
                 f"{lost.total()} of {lost.total() + judged} drawn cases were discarded, most often "
-                f"for this: {lost.most_common(1)[0][0]} Narrow what is drawn with parity.Fuzz."
+                f"for this: {lost.most_common(1)[0][0].rstrip('.')}. Narrow what is drawn with "
+                "parity.Fuzz: `parity fuzz PORT --list` shows the fields."
             )
         return None
+
+    def _is_stale(self, values: Values) -> bool:
+        """Whether state from one call spoils a later one, which is then a counterexample."""
+        outcome = reused(self.trials, values)
+        self.result.invariants.update(outcome.checked)
+        known = self.result.counterexamples
+        if outcome.failed and not any(outcome.broken.keys() & found.broken for found in known):
+            known.append(as_found(self.trials, values, outcome, self.spec, "after an earlier call"))
+        return outcome.failed
 
     def _judge(self, values: Values, invariants: Collection[str]) -> Outcome:
         return self._count(self.trials.judge(values, invariants))

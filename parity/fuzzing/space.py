@@ -13,6 +13,7 @@ Values = dict[str, Any]
 INPUT = "input."
 BATCH, LENGTH, TARGET_LENGTH = "input.batch", "input.length", "input.target_length"
 PADDING, HEIGHT, WIDTH, SEED = "input.padding", "input.height", "input.width", "input.seed"
+SAMPLES = "input.samples"
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from itertools import zip_longest
@@ -65,6 +66,8 @@ class Sweep:
         space, declared = self._space, self._space.declared
         cases = list(filter(None, (space.changed(declared, {axis.name: v}) for v in options)))
         tried = [(case, self._glance(case)) for case in cases]
+        ends = (self._inwards(axis, case[axis.name], o) for case, o in tried if o.discarded)
+        tried += [(case, self._glance(case)) for case in list(filter(None, ends))]
         alone = [o for case, o in tried if case == declared | {axis.name: case[axis.name]}]
         is_ignored = INPUT not in axis.name and ignores([self._usual, *alone])
         if is_ignored and len(options) < len(telling(axis)):  # the others passed in their groups
@@ -81,18 +84,27 @@ class Sweep:
             if self._count(outcome).failed:
                 fault = fault or Fault(case, outcome, axis, is_ignored)
         unfit = [(case[axis.name], outcome) for case, outcome in tried if outcome.discarded]
-        self._leave_out(axis, unfit)
+        self._leave_out(axis, unfit, len(unfit) == len(tried))
         return fault
 
-    def _leave_out(self, axis: Axis, unfit: list[tuple[Any, Outcome]]) -> None:
+    def _inwards(self, axis: Axis, end: Any, outcome: Outcome) -> Values:
+        """In place of an end that is declined, a case with a size near it that is taken."""
+        if not axis.is_size or type(end) is not int or type(axis.declared) is not int:
+            return {}
+        space, (low, high) = self._space, sorted((end, axis.declared))
+        sizes = [n for n in axis.options if type(n) is int and low < n < high]
+        sizes.sort(key=lambda size: abs(size - end))
+        cases = list(filter(None, (space.changed(space.declared, {axis.name: n}) for n in sizes)))
+        place = bisect_left(cases, True, key=lambda case: self._trials.takes(case, outcome))
+        return cases[place] if place < len(cases) else {}
+
+    def _leave_out(self, axis: Axis, unfit: list[tuple[Any, Outcome]], are_all: bool) -> None:
         if not unfit:
             return
         values = [value for value, _ in unfit]
         options = [option for option in axis.options if option not in values]
-        if len(unfit) == len(telling(axis)) and axis.declared in axis.options:
+        if are_all and len(unfit) == len(telling(axis)) and axis.declared in axis.options:
             options = [axis.declared]
-        elif axis.is_size and axis.options[-1] in values and axis.declared in axis.options:
-            options = [o for o in options if type(o) is not int or o <= (axis.declared or 0)]
         self._space.axes[axis.name] = replace(axis, options=options or axis.options)
         if refused := [(value, o.reason) for value, o in unfit if o.status == "refused"]:
             value, reason = refused[0]

@@ -40,7 +40,7 @@ GROSS = 1e-3
 Status = Literal["agrees", "rejected", "refused", "differs", "breaks", "raises", "unloadable"]
 
 _REDRAWS = 3
-_HEAD_SENSES = ("num_attention_heads", "num_key_value_heads")
+_HEAD_SENSES = ("num_attention_heads", "num_key_value_heads", "stage_heads")
 
 
 @dataclass
@@ -89,6 +89,17 @@ class Trials:
     def screen(self, values: Values, invariants: Collection[str] = ()) -> Outcome:
         return self._run(values, invariants, False, False)
 
+    def takes(self, values: Values, like: Outcome) -> bool:
+        """Whether the side that declined another case takes this one."""
+        if like.status == "refused":
+            return not self.screen(values).discarded
+        with suppress(Exception), np.errstate(all="ignore"):
+            trial = Trial(self, values)
+            trial.build_reference()
+            trial.expect(values)
+            return True
+        return False
+
     def examine(self, values: Values, invariants: Collection[str] = ()) -> Outcome:
         """The verdict of `compare`. Before it fails a case, the mapping is found afresh."""
         outcome = self._run(values, invariants, True, False)
@@ -104,7 +115,7 @@ class Trials:
         self, values: Values, invariants: Collection[str], whole: bool, afresh: bool
     ) -> Outcome:
         with mindspore_side.fresh_state("pynative"), np.errstate(all="ignore"):
-            trial = _Trial(self, values)
+            trial = Trial(self, values)
             outcome = trial.run(invariants, whole, afresh)
         outcome.prints = trial.prints
         if outcome.status == "agrees" and trial.found:
@@ -112,7 +123,9 @@ class Trials:
         return outcome
 
 
-class _Trial:
+class Trial:
+    """The two models of one case."""
+
     theirs: TorchAdapter
     ours: MindSporeAdapter
 
@@ -122,17 +135,14 @@ class _Trial:
         space = self.subject.space
         self.heads = key_of([values[n] for sense in _HEAD_SENSES for n in space.meaning(sense)])
         self.found: WeightMapping | None = None
+        self.hidden: dict[str, Array] = {}
         self.prints: dict[str, tuple[int, int | None]] = {}
 
     def run(self, invariants: Collection[str], whole: bool, afresh: bool) -> Outcome:
         subject, values = self.subject, self.values
         try:
-            config = subject.config(values)
-            self.theirs = subject.reference(copy.deepcopy(config), values[SEED])
-            self.feed, self.hidden = subject.feed(config, self.theirs, values)
-            channels = {length for weight in self.theirs.tensors for length in weight.shape}
-            self.padding = Padding(self.feed.named_arrays(self.theirs), channels)
-            expected = outputs_of(self.theirs, self.feed)
+            self.build_reference()
+            expected = self.expect(values)
         except Exception as error:
             return Outcome("rejected", _spelt(error))
         # Only now: on a card, one index out of range would fail every later case of the process.
@@ -140,13 +150,10 @@ class _Trial:
             self.theirs = TorchAdapter(self.theirs.model.to(torch_side.find_device(device)))
             expected = outputs_of(self.theirs, self.feed)
         self._note(self.theirs, expected)
-        if any(np.isnan(a[self._visible(a)]).any() for a in expected.arrays.values()):
-            return Outcome("rejected", "The reference gives NaN.")
         try:
-            self.ours = subject.port(config)
-            self._note(self.ours)
+            self.build_port()
             try:
-                self._load(config, afresh)
+                self.load(afresh)
             except ModelError:
                 raise
             except ParityError as error:
@@ -164,13 +171,38 @@ class _Trial:
                 raise
             return Outcome("raises", str(error) if hasattr(self, "ours") else crash, math.inf)
 
+    def build_reference(self) -> None:
+        self.config = self.subject.config(self.values)
+        self.theirs = self.subject.reference(copy.deepcopy(self.config), self.values[SEED])
+
+    def build_port(self) -> None:
+        self.ours = self.subject.port(self.config)
+        self._note(self.ours)
+
+    def expect(self, values: Values) -> Outputs:
+        """The reference's outputs on the inputs of these values, which become the trial's."""
+        is_alike = all(values[n] == self.values[n] for n in values if not n.startswith(INPUT))
+        config = self.config if is_alike else self.subject.config(values)
+        self.feed, self.hidden = self.subject.feed(config, self.theirs, values)
+        channels = {length for weight in self.theirs.tensors for length in weight.shape}
+        self.padding = Padding(self.feed.named_arrays(self.theirs), channels)
+        expected = outputs_of(self.theirs, self.feed)
+        if any(np.isnan(a[self._visible(a)]).any() for a in expected.arrays.values()):
+            raise FloatingPointError("The reference gives NaN.")
+        return expected
+
+    def error(
+        self, expected: Outputs, given: Outputs
+    ) -> tuple[float, dict[trees.Slot, trees.Slot]]:
+        excused = self.declared.excuse.outputs if self.declared.excuse else ()
+        return final_error(
+            expected, given, self.padding, lambda name: any(fnmatchcase(name, e) for e in excused)
+        )
+
     def _judged(self, expected: Outputs, invariants: Collection[str], whole: bool) -> Outcome:
         given = outputs_of(self.ours, self.feed)
         self._note(self.ours, given)
-        excused = self.declared.excuse.outputs if self.declared.excuse else ()
-        error, pairs = final_error(
-            expected, given, self.padding, lambda name: any(fnmatchcase(name, e) for e in excused)
-        )
+        error, pairs = self.error(expected, given)
         outcome = Outcome("differs" if error > self.trials.doubt else "agrees")
         outcome.error = error
         if whole:
@@ -180,7 +212,7 @@ class _Trial:
             self._check(invariants, expected, given, pairs, outcome)
         return outcome
 
-    def _load(self, config: Any, afresh: bool) -> None:
+    def load(self, afresh: bool) -> None:
         declared, models = self.declared, (self.theirs.model, self.ours.model)
         if declared.weights is None:
             return
@@ -191,7 +223,8 @@ class _Trial:
         if not afresh and self.trials.mappings.load(self.theirs, self.ours, self.heads):
             return
         # On one token, nothing tells a query from a key.
-        feed: Any = self.subject.feed(config, self.theirs, self.subject.telling(self.values))[0]
+        telling = self.subject.telling(self.values)
+        feed: Any = self.subject.feed(self.config, self.theirs, telling)[0]
         rules = None if afresh or callable(declared.weights) else declared.weights
         try:
             transfer = Transfer(*models, feed, rules, keep_names=True)

@@ -41,6 +41,9 @@ def stock_inputs(
     elif main == "input_features" and not inputs:
         shape = (batch, config.num_mel_bins, 2 * config.max_source_positions)
         inputs[main] = rng.standard_normal(shape, np.float32)
+    elif main == "input_values" and _frames(config):
+        shape = (batch, _frames(config), config.num_mel_bins)
+        inputs[main] = rng.standard_normal(shape, np.float32)
     elif main == "input_values":
         channels = [config.audio_channels] if hasattr(config, "audio_channels") else []
         inputs[main] = rng.standard_normal((batch, *channels, 6400), np.float32)
@@ -133,5 +136,13 @@ def _image_shape(config: Any) -> tuple[int, ...]:
     return (getattr(vision, "num_channels", 3), *sides)
 
 
+def _frames(config: Any) -> int:
+    """Of a model that reads a spectrogram as an image."""
+    return int(config.max_length) if hasattr(config, "time_stride") else 0
+
+
 def _names(model: Any, method: str, argument: str) -> bool:
-    return argument in inspect.signature(getattr(model, method)).parameters
+    """A port may also take it among its ``**kwargs``."""
+    parameters = inspect.signature(getattr(model, method)).parameters
+    is_open = method == "construct" and any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+    return is_open or argument in parameters

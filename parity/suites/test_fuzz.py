@@ -29,7 +29,7 @@ def test_other_configs_and_inputs_agree(case, request, exhibit):
     except ParityError as error:
         failure = outcome["error"] = str(error)
     else:
-        request.node.user_properties.append((FUZZED, result.headline))
+        request.node.user_properties.append((FUZZED, "\n  ".join([result.headline, *result.notes])))
         exhibit(fuzz_section(result))
         if result.passed:
             del request.node.stash[OUTCOME]
