@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from parity.attention.summary import AttentionSummary
+from parity.collecting import Beside, displaced
 from parity.errors import ParityError
 from parity.options import PYTEST_OPTIONS, check_profile
 from parity.report.gathering import OUTCOME, SECTIONS, Gatherer
@@ -54,7 +55,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add_options(parser)
     parser.addini(
         "parity_ports",
-        "the ports to run, as names, file.py:name or module:name (default: all installed)",
+        "the project's ports, as names, file.py:name or module:name; a plain pytest then runs "
+        "parity's suites on them too",
         type="args",
     )
 
@@ -87,6 +89,8 @@ def pytest_configure(config: pytest.Config) -> None:
     attention, gatherer = AttentionSummary(config), Gatherer(config)
     config.pluginmanager.register(attention, "parity-attention")
     config.pluginmanager.register(gatherer, "parity-gatherer")
+    if Beside.is_wanted(config):
+        config.pluginmanager.register(Beside(), "parity-beside")
     if not hasattr(config, "workerinput"):
         config.pluginmanager.register(_Summary(gatherer, attention), "parity-summary")
 
@@ -151,6 +155,7 @@ class _Summary:
             run.not_run.append(NotRun("pytest", CUT_SHORT))
         if run.results or run.not_run:
             self._lines = summary_table(run.results, [case.name for case in run.not_run])
+        self._lines += displaced(session.config)
         try:
             self._lines += publish(self._gatherer.folder, run).splitlines()
         except ParityError as error:

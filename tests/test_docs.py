@@ -70,9 +70,11 @@ def test_the_guide_reaches_a_green_pytest_in_under_20_lines(guide, monkeypatch):
     code, settings = example("docs/guide.md"), example("docs/guide.md", "ini")
     assert len([line for line in (code + settings).splitlines() if line.strip()]) < 20
     (guide / "pytest.ini").write_text(settings)
+    (guide / "test_own.py").write_text("def test_own(): assert 1 + 1 == 2")
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     done = subprocess.run([sys.executable, "-m", "pytest"], capture_output=True, text=True)
-    assert (done.returncode, " 6 passed" in done.stdout) == (0, True), done.stdout
+    assert (done.returncode, " 7 passed" in done.stdout) == (0, True), done.stdout
+    assert "collected 7 items" in done.stdout
 
 
 def test_the_guide_s_fault(guide, capsys):

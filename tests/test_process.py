@@ -80,6 +80,18 @@ def test_pytest_that_is_killed_leaves_a_report_of_what_had_finished(project):
     assert "approximate=False" in (project / "reports" / "index.html").read_text("utf-8")
 
 
+@pytest.mark.nightly
+def test_a_command_that_is_killed_leaves_a_report_of_what_had_finished(project):
+    code, _, said = python(project, "-m", "parity", "check", "ports.py:BAD", "ports.py:KILLED")
+    assert code == -9 and "The command has died" in said
+    run = load_run("reports/results.json")
+    assert [(check.subject, check.status, check.command) for check in run.checks] == [
+        ("bad", "failed", "parity check ports.py:BAD"),
+        ("killed", "crashed", "parity check ports.py:KILLED"),
+    ]
+    assert "approximate=False" in (project / "reports" / "index.html").read_text("utf-8")
+
+
 def test_pytest_says_once_that_torch_is_absent(project):
     blocked = "import sys, pytest; sys.modules['torch'] = None; sys.exit(pytest.main(sys.argv[1:]))"
     code, printed, _ = python(project, "-c", blocked, *PYTEST[2:], "-rN")

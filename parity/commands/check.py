@@ -52,31 +52,31 @@ def run(arguments: argparse.Namespace) -> int:
     from parity.commands.findings import reported
     from parity.harness.cases import Settings, cases_of
     from parity.harness.registry import find_ports, require_known, spec_of
-    from parity.harness.selection import is_source, smoke_port, source_cases
+    from parity.harness.selection import is_source, smoke_port, source_cases, sources_among
 
     likely = bool(arguments.port or arguments.smoke)
-    sources = [spec for spec in arguments.ports if is_source(spec, likely=likely)]
+    if arguments.smoke and arguments.pretrained:
+        raise UsageError("--smoke loads no checkpoint and --pretrained does. Give one of them.")
+    require_known(spec for spec in arguments.ports if not is_source(spec, likely))
+    settings = Settings.of(arguments)
+    settings.require_devices()
+    if sys.stderr.isatty():
+        progress("parity", "importing the frameworks")
+    settings.use_devices()
+    sources = sources_among(arguments.ports, (), likely)
     named = [spec for spec in arguments.ports if spec not in sources]
     if (arguments.port or arguments.vouch) and not sources:
         raise UsageError(
             f"--port and --vouch go with a checkpoint or a config, and {named[0]!r} is a port. For "
             "a checkpoint of that name, give its owner too, or its folder as ./name."
         )
-    if arguments.smoke and arguments.pretrained:
-        raise UsageError("--smoke loads no checkpoint and --pretrained does. Give one of them.")
-    require_known(named)
-    settings = Settings.of(arguments)
-    settings.require_devices()
-    if sys.stderr.isatty():
-        progress("parity", "importing the frameworks")
-    settings.use_devices()
     ports = find_ports(named, (), Path.cwd()) if named else []
     specs = {port.name: spec_of(port, named, (), Path.cwd()) for port in ports}
     small = [smoke_port(port) for port in ports] if arguments.smoke else ports
-    cases = [
-        (case, _command(arguments, [specs[case.port.name]], case.pretrained))
-        for case in (cases_of(small, arguments.pretrained) if ports else [])
-    ]
+    cases = []
+    for case in cases_of(small, arguments.pretrained) if ports else []:
+        spec = specs[case.port.name]
+        cases.append((replace(case, spec=spec), _command(arguments, [spec], case.pretrained)))
     with reported(arguments) as found:
         for source in dict.fromkeys(sources):
             progress(source, "checking the config")
@@ -97,13 +97,15 @@ def _check(
     case: Case, settings: Settings, command: str, found: Findings, progress: Progress
 ) -> None:
     name, suite = case.name, "forward"
+    found.begin(case.name, suite, command)
     try:
         with case.built(settings, progress) as built:
             found.add(result := built.compare(), case.name, suite, command)
             name, suite = case.generation_name, "generation"
-            is_due = result.passed and case.may_decode
-            if is_due and (decoded := built.compare_generation()) is not None:
-                found.add(decoded, case.name, suite, command)
+            if result.passed and case.may_decode:
+                found.begin(case.name, suite, command)
+                if (decoded := built.compare_generation()) is not None:
+                    found.add(decoded, case.name, suite, command)
     except ParityError as error:
         found.add_error(error, name, case.name, suite, command)
     if not settings.recordings:  # the config is checked against the live reference

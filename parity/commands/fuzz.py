@@ -70,10 +70,11 @@ def run(arguments: argparse.Namespace) -> int:
     with reported(arguments) as found:
         for port in ports:
             spec = spec_of(port, arguments.ports, (), Path.cwd())
+            command = _command(spec, arguments, arguments.seed)
+            found.begin(port.name, "fuzz", command)
             try:
                 result = _fuzz(port, spec, arguments, settings, partial(progress, port.name))
             except ParityError as error:
-                command = _command(spec, arguments, arguments.seed)
                 found.add_error(error, f"{port.name}-fuzz", port.name, "fuzz", command)
                 codes.append(COULD_NOT_RUN)
                 continue

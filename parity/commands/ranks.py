@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import argparse
-import sys
 from pathlib import Path
 from typing import Any
 
 from parity import reproducing
-from parity.commands import AGREES, COULD_NOT_RUN, DIVERGES, stopwatch
+from parity.commands import stopwatch
 from parity.errors import ParityError, UsageError, suggest
 from parity.options import OPTIONS, RANK_OPTIONS
 
@@ -41,17 +40,15 @@ def add_parser(subparsers: Any) -> argparse.ArgumentParser:
 
 def run(arguments: argparse.Namespace) -> int:
     progress = stopwatch()
+    from parity.commands.findings import reported
     from parity.harness.cases import Settings, cases_of
-    from parity.harness.registry import find_ports, spec_of
+    from parity.harness.registry import find_ports, require_known, spec_of
     from parity.ranks.cases import compare_case, ways_of
     from parity.ranks.cluster import Cluster
     from parity.ranks.comparison import title_of
-    from parity.report.run import Check, NotRun, Run, asked_for
-    from parity.report.saving import publish
-    from parity.report.text import summary_table
 
+    require_known(arguments.ports)
     settings = Settings.of(arguments)
-    found, on = Run(), asked_for(arguments.device, None)
     with Cluster(arguments.ranks, arguments.device, arguments.rank_timeout) as cluster:
         settings.require_devices()
         settings.use_devices()
@@ -64,26 +61,20 @@ def run(arguments: argparse.Namespace) -> int:
             raise UsageError(
                 f"No way is called {word!r}.{suggest(word, words)} There are: {', '.join(words)}."
             )
-        for case, word in declared:
-            if word not in (arguments.only or words):
-                continue
-            name = title_of(case.name, word, cluster.ranks)
-            given = {**vars(arguments), "pretrained": case.pretrained}
-            options = [f"--only={word}", *reproducing.flags(given, (*RANK_OPTIONS, *_SHARED))]
-            spec = spec_of(case.port, arguments.ports, (), Path.cwd())
-            command = reproducing.command("ranks", [spec], options)
-            progress(name, "comparing")
-            try:
-                result = compare_case(case, word, cluster, settings)
-            except ParityError as error:
-                failed = Check(case.name, "ranks", *on, "failed", str(error), command, name)
-                found.not_run.append(NotRun(name, str(error)))
-                found.checks.append(failed)
-                print(f"parity: {error}", file=sys.stderr)
-            else:
-                found.results.append(result)
-                found.checks.append(Check.of(result, case.name, "ranks", command))
-                print(result, flush=True)
-    print("", *summary_table(found.results, [case.name for case in found.not_run]), sep="\n")
-    print(publish(arguments.reports, found))
-    return COULD_NOT_RUN if found.not_run else AGREES if found.passed else DIVERGES
+        with reported(arguments) as found:
+            for case, word in declared:
+                if word not in (arguments.only or words):
+                    continue
+                name = title_of(case.name, word, cluster.ranks)
+                given = {**vars(arguments), "pretrained": case.pretrained}
+                options = [f"--only={word}", *reproducing.flags(given, (*RANK_OPTIONS, *_SHARED))]
+                spec = spec_of(case.port, arguments.ports, (), Path.cwd())
+                check = case.name, "ranks", reproducing.command("ranks", [spec], options)
+                progress(name, "comparing")
+                found.begin(*check)
+                try:
+                    found.add(compare_case(case, word, cluster, settings), *check)
+                except ParityError as error:
+                    found.add_error(error, name, *check)
+            found.print_table()
+    return found.exit_code

@@ -112,6 +112,8 @@ class Case:
     pretrained: bool = False
     title: str = ""
     """The name of a case that was routed from a checkpoint or a config."""
+    spec: str = ""
+    """What names it on a command line, where that is known."""
 
     @property
     def name(self) -> str:

@@ -111,6 +111,13 @@ class Port:
                     f"Port {self.name!r}: {side} must be a class or function that builds the "
                     f"model, not a {type(build).__name__} object. Leave out the call."
                 )
+        if _is_class_of("mindspore", self.reference) and _is_class_of("torch", self.port):
+            raise UsageError(
+                f"Port {self.name!r}: reference and port are swapped. The reference is the torch "
+                "model, and the port is the MindSpore one."
+            )
+        if isinstance(self.inputs, type) and issubclass(self.inputs, Text):
+            raise UsageError(f"Port {self.name!r}: write inputs=parity.Text(), with the call.")
         is_rules = isinstance(self.weights, WeightMapping | Mapping | str | PathLike)
         if not (is_rules or self.weights is None or callable(self.weights)):
             raise UsageError(
@@ -139,6 +146,8 @@ class Port:
         for name in ("vouch", "model_types"):
             if isinstance(given := getattr(self, name), str):
                 object.__setattr__(self, name, (given,))
+        references.check_config(self)
+        object.__setattr__(self, "reference", references.concrete_reference(self))
         if self.config is None:
             object.__setattr__(self, "config", references.default_config(self))
         if self.port_config is None and (self.renames or self.fixed):
@@ -157,3 +166,8 @@ class Port:
                 "one as config=, or a transformers model class as the reference."
             )
         ownership.check_declaration(self)
+
+
+def _is_class_of(package: str, build: Any) -> bool:
+    kinds = getattr(build, "__mro__", ())
+    return any(kind.__module__.partition(".")[0] == package for kind in kinds)

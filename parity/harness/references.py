@@ -19,7 +19,7 @@ from parity.configs.reading import (
 )
 from parity.configs.shrinking import shrink
 from parity.configs.translation import levels_of, translate
-from parity.errors import ConfigError
+from parity.errors import ConfigError, UsageError
 
 if TYPE_CHECKING:
     from parity.harness.port import Port
@@ -72,6 +72,38 @@ def as_class(config: Any, kind: Any) -> Any:
     if not fields.get("is_encoder_decoder"):  # every config has it, and the class knows better
         fields.pop("is_encoder_decoder", None)
     return config_of(fields, f"The {config.model_type!r} config", kind)
+
+
+def check_config(port: Port) -> None:
+    """transformers' own classes take nothing but a config object."""
+    kind: Any = getattr(port.reference, "config_class", None)
+    home = str(getattr(inspect.getattr_static(port.reference, "__init__"), "__module__", ""))
+    if not (is_config_class(kind) and home.startswith("transformers.")):
+        return
+    if port.config is not None and not is_config(port.config):
+        found = "class" if isinstance(port.config, type) else type(port.config).__name__
+        raise UsageError(
+            f"Port {port.name!r}: config must be a {kind.__name__} object, not a {found}. Write "
+            f"config=transformers.{kind.__name__}(...), or leave it out for a shrunk one."
+        )
+
+
+def concrete_reference(port: Port) -> Any:
+    """For one of transformers' Auto classes, the class that it would choose."""
+    auto: Any = port.reference
+    if not (isinstance(auto, type) and auto.__module__.startswith("transformers.models.auto")):
+        return auto
+    config, classes = port.config, getattr(auto, "_model_mapping", ())
+    if config is None and (local := _local_config(port)):
+        config = read_config(local)
+    if type(config) not in classes:
+        raise UsageError(
+            f"Port {port.name!r}: {auto.__name__} finds no model for the declaration's config or "
+            "checkpoint on this machine. Give the model's own class as the reference, such as "
+            "transformers.BertModel."
+        )
+    found: Any = classes[type(config)]  # type: ignore[call-overload]
+    return found[0] if isinstance(found, tuple) else found
 
 
 def default_config(port: Port) -> Any:

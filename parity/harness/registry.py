@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from importlib.metadata import entry_points
 from pathlib import Path
@@ -13,6 +13,7 @@ from types import ModuleType
 from parity.errors import ParityError, UsageError, origin, suggest, summarise
 from parity.harness.ownership import WAYS_OUT, check_claims
 from parity.harness.port import Port
+from parity.harness.project import configured_ports
 
 GROUP = "parity.ports"
 
@@ -40,8 +41,7 @@ def is_bundled(place: str) -> bool:
 def find_ports(selected: Iterable[str], configured: Iterable[str], folder: Path) -> list[Port]:
     """The selected ports; else the configured ones, relative to ``folder``; else all installed."""
     own = [port for spec in configured for port in _load(spec, folder, {})]
-    named = {port.name: port for port in own}
-    ports = [port for spec in selected for port in _load(spec, Path.cwd(), named)] or own
+    ports = [port for spec in selected for port in load_ports(spec, Path.cwd(), own)] or own
     ports = ports or [port for name in installed() for port in _load(name, folder, {})]
     if not ports:
         raise UsageError(
@@ -59,13 +59,22 @@ def find_ports(selected: Iterable[str], configured: Iterable[str], folder: Path)
 def require_known(selected: Iterable[str]) -> None:
     """Catch a wrong name or path at once, before the frameworks have been imported."""
     for spec in selected:
+        if not _is_place(spec) and configured_ports()[0]:  # only importing them tells their names
+            continue
         if (source := _split(_place_of(spec))[0]).endswith(".py"):
             _require_file(Path(source).resolve())
 
 
-def load_ports(spec: str, folder: Path) -> list[Port]:
-    """The ports of one name, ``file.py:name`` or ``module:name``."""
-    return _load(spec, folder, {})
+def project_ports() -> list[Port]:
+    """Those in the ``parity_ports`` that pytest would find from the working directory."""
+    specs, folder = configured_ports()
+    return find_ports((), specs, folder) if specs else []
+
+
+def load_ports(spec: str, folder: Path, own: Sequence[Port] = ()) -> list[Port]:
+    """The ports of one name, ``file.py:name`` or ``module:name``. The project's go first."""
+    known = () if _is_place(spec) else own or project_ports()
+    return _load(spec, folder, {port.name: port for port in known})
 
 
 def spec_of(port: Port, selected: Iterable[str], configured: Iterable[str], folder: Path) -> str:
@@ -105,8 +114,8 @@ def _place_of(spec: str, named: Iterable[str] = ()) -> str:
         known = [*named, *places]
         raise UsageError(
             f"No port is named {spec!r}.{suggest(spec.lower(), known)} Known ports: "
-            f"{', '.join(known) or 'none'}. For your own, give file.py:name; for a "
-            "checkpoint, its folder or its hub name with the owner."
+            f"{', '.join(known) or 'none'}. For your own, give file.py:name, or list it in "
+            "parity_ports; for a checkpoint, its folder or its hub name with the owner."
         )
     return places[spec]
 
@@ -144,7 +153,8 @@ def import_source(source: str, folder: Path) -> ModuleType:
 
 def _require_file(path: Path) -> None:
     if not path.is_file():
-        raise UsageError(f"There is no file {path}. Check the path before the colon.")
+        near = suggest(path.name, (file.name for file in path.parent.glob("*.py")))
+        raise UsageError(f"There is no file {path}.{near or ' Check the path.'}")
 
 
 def _import_file(path: Path) -> ModuleType:

@@ -1,4 +1,4 @@
-"""A small process that writes the report if pytest dies, as a crash of MindSpore makes it.
+"""A small process that writes the report if a run dies, as a crash of MindSpore makes it.
 
 It hears of each test as that starts and ends, and imports nothing heavy unless it has to write.
 """
@@ -20,13 +20,13 @@ _HOME = Path(__file__).parents[2]
 
 
 class Keeper:
-    def __init__(self, folder: Path, tally: Tally) -> None:
-        given = str(Path.cwd()), str(folder), json.dumps(tally.asked)
+    def __init__(self, folder: Path, tally: Tally, program: str = "pytest") -> None:
+        given = str(Path.cwd()), str(folder), json.dumps(tally.asked), program
         self._command = [sys.executable, "-m", __name__, *given]
         self._process: subprocess.Popen[bytes] | None = None
 
     def tell(self, name: tuple[str, str], test: Test) -> None:
-        """How the test stands if pytest dies now."""
+        """How the test stands if the run dies now."""
         with suppress(OSError):  # the run can do without its keeper
             self._process = self._process or subprocess.Popen(
                 self._command, stdin=subprocess.PIPE, cwd=_HOME, start_new_session=True
@@ -41,7 +41,7 @@ class Keeper:
             self._process.communicate()
 
 
-def _keep(project: str, folder: str, asked: str) -> str:
+def _keep(project: str, folder: str, asked: str, program: str) -> str:
     tally = Tally(json.loads(asked))
     for line in sys.stdin.buffer:
         with suppress(ValueError):  # the last may be cut off
@@ -53,9 +53,9 @@ def _keep(project: str, folder: str, asked: str) -> str:
     os.chdir(project)  # the report gives paths from there
     run = tally.run()
     if run.passed:
-        run.not_run.append(NotRun("pytest", CUT_SHORT))
+        run.not_run.append(NotRun(program, CUT_SHORT))
     try:
-        return f"pytest has died. These hold the tests that had finished.\n{publish(folder, run)}"
+        return f"{program} has died. These hold what had finished.\n{publish(folder, run)}"
     except ParityError as error:
         return str(error)
 

@@ -1,6 +1,6 @@
 """Parametrises the suites over the declared ports."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -66,21 +66,33 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
         metafunc.parametrize("case", marked)
 
 
-def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
-    """Leave out the suites that are known not to apply to a case."""
+@pytest.hookimpl(wrapper=True)
+def pytest_pycollect_makeitem(collector: pytest.Collector) -> Generator[None, Any, Any]:
+    """The suites that are known not to apply to a case are never collected."""
+    made = yield
+    if not isinstance(made, list):
+        return made
+    return [item for item in made if _applies(item, collector.config)]
 
-    def applies(item: Any) -> bool:
-        case = getattr(item, "callspec", None) and item.callspec.params.get("case")
-        if not isinstance(case, Case):
-            return True
-        suite, trains = item.path.stem.removeprefix("test_"), case.port.training is not False
-        if suite == "fuzz":
-            return _is_fuzzed(case, config)
-        if suite == "gradients":
-            return trains and _is_plain(config)
-        return case.may_decode if suite == "generation" else trains or suite != "training"
 
-    items[:] = filter(applies, items)
+def _applies(item: Any, config: pytest.Config) -> bool:
+    given = item.callspec.params if hasattr(item, "callspec") else {}
+    if not isinstance(case := given.get("case"), Case):
+        return True
+    suite, trains = item.path.stem.removeprefix("test_"), case.port.training is not False
+    if suite == "fuzz":
+        return _is_fuzzed(case, config)
+    if suite == "gradients":
+        return trains and _is_plain(config)
+    if suite == "ranks":
+        return config.option.parity_ranks is not None and _has_way(case, given["way"])
+    return case.may_decode if suite == "generation" else trains or suite != "training"
+
+
+def _has_way(case: Case, way: str) -> bool:
+    from parity.ranks.cases import ways_of
+
+    return way in ways_of(case.port)
 
 
 def _is_plain(config: pytest.Config) -> bool:
@@ -95,8 +107,8 @@ def _is_fuzzed(case: Case, config: pytest.Config) -> bool:
     try:
         is_on = check_profile(config.option.parity_fuzz) != "off"
         return is_on or bool(pins_in(folder_of(case.port, config.rootpath), case.port.name))
-    except ParityError as error:
-        raise pytest.UsageError(str(error)) from None
+    except ParityError:  # the test says what is wrong with the pins
+        return True
 
 
 @pytest.fixture(autouse=True)

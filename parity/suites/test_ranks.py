@@ -11,33 +11,11 @@ from parity.options import check_ranks
 from parity.plugin import settings_of
 
 
-class _Selection:
-    """Keeps the ways that each port has, and none unless ranks were asked for."""
-
-    @pytest.hookimpl(tryfirst=True)
-    def pytest_collection_modifyitems(self, config, items):
-        def applies(item):
-            if getattr(item, "function", None) is not test_ranks_agree:
-                return True
-            given = item.callspec.params
-            return config.option.parity_ranks is not None and given["way"] in _ways(given["case"])
-
-        items[:] = filter(applies, items)
-
-
-def _ways(case):
-    from parity.ranks.cases import ways_of
-
-    return ways_of(case.port)
-
-
 def pytest_generate_tests(metafunc):
     config, given = metafunc.config, metafunc.config.option
-    if not config.pluginmanager.has_plugin("parity-ranks"):
-        config.pluginmanager.register(_Selection(), "parity-ranks")
     words = {"data": None}
     if given.parity_ranks is not None:
-        from parity.ranks.cases import require_plain
+        from parity.ranks.cases import require_plain, ways_of
 
         cases = []
         with suppress(ParityError):  # the other suites say why
@@ -48,7 +26,7 @@ def pytest_generate_tests(metafunc):
         try:
             check_ranks(given.parity_ranks)
             require_plain(settings_of(config))
-            words.update({word: None for case in cases for word in _ways(case)})
+            words.update({word: None for case in cases for word in ways_of(case.port)})
         except ParityError as error:
             raise pytest.Collector.CollectError(str(error)) from None
     metafunc.parametrize("way", words)
