@@ -129,7 +129,8 @@ class Models:
             return self
         if apart := self.reference.held_apart(stored):
             with suppress(ParityError):  # the port ties them too, which loading will report
-                return replace(self, mapping=self.find_untied(apart)).with_port(self.port)
+                if not (untied := self.find_untied(apart)).is_guess:
+                    return replace(self, mapping=untied).with_port(self.port)
         return self
 
     def with_likely_reference(self) -> Models:
