@@ -15,6 +15,8 @@ from parity.fuzzing.running import replay
 WIDTH = 8
 MASKS = {}
 TABLE = None
+CIRCLE = []
+CIRCLE.append(CIRCLE)
 
 
 class Reference(torch.nn.Module):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from types import FunctionType, ModuleType
 from typing import Any
@@ -33,7 +33,9 @@ class Store:
         if _is_cached(held := self._held):
             return bool(held.cache_info().currsize)
         kinds = (port.tensor_type, np.ndarray)
-        return isinstance(held, (dict, list, tuple, *kinds)) and any(trees.leaves(held, kinds))
+        with suppress(RecursionError):  # a container may hold itself
+            return isinstance(held, (dict, list, tuple, *kinds)) and any(trees.leaves(held, kinds))
+        return False
 
     @contextmanager
     def emptied(self) -> Iterator[None]:
