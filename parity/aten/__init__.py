@@ -12,13 +12,14 @@ from typing import Any
 
 import numpy as np
 
-from parity.aten import elementwise, layers, reductions, shapes
+from parity.aten import elementwise, layers, reductions, resampling, shapes
 from parity.records import Array
 
 _OPERATORS: dict[str, Callable[..., Any]] = {
     **elementwise.OPERATORS,
     **layers.OPERATORS,
     **reductions.OPERATORS,
+    **resampling.OPERATORS,
     **shapes.OPERATORS,
 }
 _WITHOUT_EFFECT = frozenset(

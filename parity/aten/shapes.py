@@ -69,6 +69,10 @@ def _index_put(self: Any, indices: Sequence[Any], values: Any, accumulate: bool 
     return result
 
 
+def _index_add(self: Any, dim: int, index: Any, source: Any, alpha: float = 1) -> Any:
+    return _index_put(self, [None] * (dim % self.ndim) + [index], alpha * source, accumulate=True)
+
+
 def _pad(self: Any, pad: Sequence[int], mode: str = "constant", value: Any = None) -> Any:
     widths = np.zeros((self.ndim, 2), int)
     widths[self.ndim - len(pad) // 2 :] = np.reshape(pad, (-1, 2))[::-1]
@@ -145,6 +149,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "triu": lambda self, diagonal=0: np.triu(self, diagonal),
     "index": lambda self, indices: self[_picks(indices)],
     "index_put": _index_put,
+    "index_add": _index_add,
     "index_select": lambda self, dim, index: self.take(index, dim),
     "gather": _gather,
     "embedding": lambda weight, indices: weight[indices],

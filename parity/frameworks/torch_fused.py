@@ -29,6 +29,11 @@ class Attention(NamedTuple):
     scale: float | None = None
     enable_gqa: bool = False
 
+    def on_host(self) -> Attention:
+        """With all that `probabilities` takes."""
+        mask = None if self.attn_mask is None else self.attn_mask.cpu()
+        return self._replace(query=self.query.cpu(), key=self.key.cpu(), attn_mask=mask)
+
     def for_each_head(self, shared: Any) -> Any:
         if not self.enable_gqa:
             return shared

@@ -319,8 +319,7 @@ class _Operators(TorchFunctionMode):
             return opened(self, func, args, kwargs)
         if name == "scaled_dot_product_attention":
             # On the host, where a diagnosis computes them again and must meet the same numbers.
-            given: Any = (x.cpu() if torch.is_tensor(x) else x for x in Attention(*args, **kwargs))
-            Attention(*given).probabilities(partial(self._heard, list(args[:2])))
+            Attention(*args, **kwargs).on_host().probabilities(partial(self._heard, list(args[:2])))
         result = func(*args, **kwargs)
         if name != "get" or self._attributes:
             self._listener(name, [*args, *kwargs.values()], result)
