@@ -210,6 +210,17 @@ def test_a_case_too_large_for_memory_is_not_started(bench, monkeypatch):
     assert memory.needed(KERNELS["mindspore-blocked"], case, True) < 2 << 30
 
 
+def test_no_kernel_is_judged_on_a_card_that_another_has_spoilt(monkeypatch):
+    def refuse(*_):
+        monkeypatch.setattr(torch.cpu, "synchronize", refuse)
+        raise RuntimeError("an illegal memory access was encountered")
+
+    bench = Bench(Device("cpu"), Device("cpu"))
+    assert bench.measure(altered(refuse), small()).status == "wrong"
+    with pytest.raises(parity.DeviceError, match="since altered failed on it"):
+        bench.measure(KERNELS["torch-sdpa"], small())
+
+
 def test_a_refused_allocation_is_no_fault(bench):
     greedy = altered(lambda *_: torch.empty(1 << 60, dtype=torch.uint8))
     assert bench.measure(greedy, small()).status == "too large"

@@ -134,6 +134,29 @@ def test_a_compiled_reference_runs_uncompiled():
     assert graphs
 
 
+def test_running_out_of_memory_in_half_precision_is_not_taken_for_a_lacking_kernel(tmp_path):
+    def forward(s, x):
+        if x.dtype != torch.float32:
+            raise torch.OutOfMemoryError
+        return s.layer(x)
+
+    with pytest.raises(parity.DeviceError, match="cpu ran out of memory"):
+        parity.record(module(forward, layer=torch.nn.Linear(16, 4)), (X,), tmp_path / "run")
+
+
+def test_the_first_error_is_told_where_a_card_refuses_all_work_after_it(monkeypatch, tmp_path):
+    def refuse(*_):
+        raise RuntimeError("device-side assert triggered")
+
+    def fail(s, x):
+        monkeypatch.setattr(torch_side, "to_numpy", refuse)
+        refuse()
+
+    reference = torch.nn.Sequential(torch.nn.BatchNorm1d(7), module(fail))
+    with pytest.raises(parity.ModelError, match=r"raised in layer '1'.*device-side assert"):
+        parity.record(reference, (X,), tmp_path / "run")
+
+
 def test_a_reference_without_values_is_refused(tmp_path):
     with pytest.raises(parity.UsageError, match=r"no values for weight.*meta device"):
         parity.record(torch.nn.Linear(16, 4, device="meta"), (X,), tmp_path / "run")

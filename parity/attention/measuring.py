@@ -80,7 +80,7 @@ class Bench:
                 judging = partial(judge, exact=exact, case=case, layout=kernel.layout, torch_s=own)
                 return _run(row, side, call, judging, timer)
         except Exception as error:
-            if side.kind != "cpu" and not side.answers():
+            if not side.answers():
                 self._spoiler = kernel.name
             if running.is_out_of_memory(error):
                 return replace(row, status=TOO_LARGE, reason="the device ran out of memory")

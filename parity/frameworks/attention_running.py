@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
 from parity.attention.cases import AttentionCase
@@ -89,11 +89,11 @@ class Side(ABC):
 
     def answers(self) -> bool:
         """A card on which a kernel has failed refuses all later work of that process."""
-        try:
-            self._wait()
-        except RuntimeError:
-            return False
-        return True
+        for _ in range(2):  # the first wait may only deliver an error that was pending
+            with suppress(Exception):
+                self._wait()
+                return True
+        return False
 
     def misfit(self, output: Any, dtype: str) -> str | None:
         if not isinstance(output, self.tensor_type):

@@ -12,7 +12,7 @@ from urllib.parse import quote
 
 import numpy as np
 
-from parity import trees
+from parity import reproducing, trees
 from parity.configs.reading import config_of, is_config
 from parity.conversion.reading import TORCH_SUFFIXES, open_checkpoint
 from parity.conversion.tensors import FLOATS, Tensor
@@ -75,7 +75,8 @@ def replayed(case: Case, folder: Path) -> tuple[Recorded, Any]:
     """The recording, and the port with its weights."""
     place, declared = place_of(case, folder), case.port
     if not place.is_dir():
-        command = f"parity record {declared.name}{' --pretrained' * case.pretrained}"
+        options = ["--pretrained"] * (case.pretrained and not case.title)
+        command = reproducing.command("record", [case.spec or declared.name], options)
         raise StorageError(
             f"{folder} has no recording of {case.name!r}. Make it with `{command}` where torch is "
             "installed, and copy it there."
