@@ -82,11 +82,13 @@ def _train(
     from parity.training.declared import checks_of, gradients_of
 
     failures = []
+    found.begin(case.name, "gradients", command)
     try:
         if case.port.training is False:
             raise UsageError(f"Port {case.name!r} declares training=False, so it is not trained.")
         gradients = gradients_of(case, replace(settings, mode=None), progress)
         found.add(gradients, case.name, "gradients", command)
+        found.begin(case.name, "training", command)
         for result in checks_of(case, settings, True, steps, levels, progress):
             found.run.sections.append(replace(result.section, ran_on=platform(*found.on)))
             failures += [str(result)] * (not result.passed)

@@ -12,6 +12,7 @@ import numpy as np
 from parity.diagnosis import cures, loading
 from parity.diagnosis.mistakes.attention import attentions
 from parity.diagnosis.mistakes.mask_patterns import describe_replaced
+from parity.diagnosis.order import misdirected, misplaced_norm, skipped_modules
 from parity.diagnosis.origins import is_in_doubt, origin_of
 from parity.diagnosis.patterns import pattern
 from parity.diagnosis.registry import Diagnoser, Search
@@ -20,7 +21,6 @@ from parity.errors import origin, summarise
 from parity.judging.blame import Fault
 from parity.judging.culprits import Charge, Diagnosis
 from parity.judging.measure import measure
-from parity.judging.structure import skipped_modules
 from parity.records import Array, Node, Value, data
 from parity.runs.bench import Bench
 from parity.runs.focus import rerun
@@ -55,7 +55,7 @@ class Causes:
         """The place in the recording that the port had reached at the fault in hand."""
         self._known: dict[Site | Node, Diagnosis | None] = {}
         self._holders: dict[Node, Node] = {}
-        """Parts that are never called, and hold the weight for which their user was charged."""
+        """Parts that could not be checked, and hold the weight for which their user was charged."""
 
     def diagnose(self, charges: dict[Node, Charge]) -> list[str]:
         """Give each charge its diagnosis. The result is notes for the user."""
@@ -131,7 +131,11 @@ class Causes:
             held = {ours for ours, twin in scene.weights if twin and twin.name in changed}
             holders = [part for part in node.walk() if held.intersection(part.weights)]
             is_idle = len(holders) == 1 and holders[0] not in self._ran
-            if is_idle and mistake.cause.startswith("weight") and nodes[-1] is node:
+            is_of_weights = mistake.cause.startswith("weight") and nodes[-1] is node
+            if is_of_weights and not holders:  # a part that ran on other rows than the reference's
+                holders = [part for part in node.walk() if loading.holds(part, mistake)]
+                is_idle = len(holders) == 1
+            if is_idle and is_of_weights:
                 self._holders[node] = holders[0]
 
         node = fault.culprit.node
@@ -141,8 +145,15 @@ class Causes:
         earlier = self._trace.sites[max(site.index - _RECENT, 0) : site.index + 1]
         self._now = max(seen.view.value.time for seen in earlier if seen.view)
         diagnosis = self._examine(nodes, patient, lambda: self._steps.get(view.value), place)
-        is_vague = not diagnosis or diagnosis.cause in ("wiring", "unknown")
-        return (is_vague and skipped_modules(site, self._bench, self._trace)) or diagnosis
+        cause = diagnosis.cause if diagnosis else "unknown"
+        if cause not in ("wiring", "residual", "unknown"):
+            return diagnosis
+        return (
+            skipped_modules(site, self._bench, self._trace)
+            or misplaced_norm(fault.culprit, self._bench)
+            or (misdirected(fault) if cause == "unknown" else None)
+            or diagnosis
+        )
 
     def _of_probe(self, probe: Probe) -> Diagnosis | None:
         port = self._bench.port

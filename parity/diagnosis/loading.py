@@ -7,6 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from parity.diagnosis.mistakes.weights import short, swapped
+from parity.diagnosis.scene import Mistake
 from parity.judging.culprits import Charge, Diagnosis
 from parity.pairing.fingerprints import Fingerprint, Links
 from parity.records import Node, Weight
@@ -27,6 +28,12 @@ def holdings(node: Node, links: Links, ran: set[Node]) -> list[tuple[Weight, Wei
         for part in parts
         for weight in part.weights
     ]
+
+
+def holds(node: Node, mistake: Mistake) -> bool:
+    """Whether one of its own weights has just the numbers that the mistake gives to one."""
+    wrong = [array.ravel() for step, array in mistake.changes.items() if step.weight]
+    return any(np.array_equal(w.read().ravel(), array) for w in node.weights for array in wrong)
 
 
 def misplaced(frame: Frame, links: Links) -> Diagnosis | None:

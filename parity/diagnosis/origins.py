@@ -47,11 +47,23 @@ def origin_of(
     frame = culprit
     if mistake.cause in _OF_CALLERS and culprit.node.builtin and not culprit.children:
         frame = next((outer for outer in culprit.lineage() if not outer.node.builtin), culprit)
+    elif mistake.cause == "wiring" and culprit.parent and _was_given(culprit, mistake):
+        frame = culprit.parent
     elif mistake.cause == "attention-mask":
         frame = _owing_mask(culprit, scene)
     elif fault.is_presumed:
         frame = _unfinished(culprit, mistake, trace) or culprit
     return None if frame is culprit else (frame, None)
+
+
+def _was_given(frame: Frame, mistake: Mistake) -> bool:
+    """It computes with the wrong tensor because it got that one, and never had the right one."""
+    given = [site.view.value.load() for site in frame.inputs if site.view]
+    swaps = [(s.value, array) for s, array in mistake.changes.items() if s.name == "known"]
+    return not frame.children and any(
+        any(close(wrong, x) for x in given) and not any(close(right, x) for x in given)
+        for right, wrong in swaps
+    )
 
 
 def _owing_mask(frame: Frame, scene: Scene) -> Frame:

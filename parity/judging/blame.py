@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from parity import trees
+from parity.judging.echoes import echoes
 from parity.judging.routing import (
     is_unfinished_table,
     left_out_step,
@@ -16,9 +17,12 @@ from parity.judging.routing import (
     wrong_arguments,
 )
 from parity.judging.twins import Twins
-from parity.records import Call, Node
+from parity.records import Call, Node, data
 from parity.runs.bench import Bench
 from parity.runs.trace import Frame, Item, Mismatch, Site, Trace
+
+_NEAR = 4
+"""How many of the faults before it a failure may echo."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,9 @@ class Fault:
     by_mask: bool = False
     """It is blamed only for passing other masks than a sound block does."""
 
+    is_echo: bool = False
+    """It follows from the culprit's fault before it."""
+
     @property
     def first_seen(self) -> Site:
         return self.handed_over if self.is_presumed and self.handed_over else self.site
@@ -46,19 +53,19 @@ def find_faults(bench: Bench, trace: Trace, unloaded: Collection[Node]) -> list[
         return []
     tracer = _Tracer(bench, trace, unloaded)
     previous = [-1, *(site.index for site in failures)]
-    return [
-        Fault(
-            culprit,
-            site,
-            site.failure,
-            handed_over,
-            site in tracer.presumed,
-            site in tracer.by_mask,
+    faults: list[Fault] = []
+    for site, after in zip(failures, previous, strict=False):
+        assert site.failure
+        first = next(
+            (f for f in faults[::-1][:_NEAR] if echoes(site, f.site, f.culprit, trace)), None
         )
-        for site, after in zip(failures, previous, strict=False)
-        for culprit, handed_over in [tracer.blame(site, after)]
-        if site.failure
-    ]
+        if first:
+            faults.append(Fault(first.culprit, site, site.failure, first.handed_over, is_echo=True))
+        else:
+            culprit, handed_over = tracer.blame(site, after)
+            known = site in tracer.presumed, site in tracer.by_mask
+            faults.append(Fault(culprit, site, site.failure, handed_over, *known))
+    return faults
 
 
 class _Tracer:
@@ -88,7 +95,9 @@ class _Tracer:
             for frame in trace.frames
             if frame not in troubled and _made_right(frame)
             for site in frame.inputs
+            if not site.failure
         }
+        self._replaced_at = {site.item: site.index for site in reversed(trace.failures)}
 
     def blame(self, site: Site, after: int) -> tuple[Frame, Site | None]:
         frame, item, failure = site.frame, site.item, site.failure
@@ -101,7 +110,8 @@ class _Tracer:
             if maker := self._wrong_indices(frame):
                 return maker, frame.inputs[0]
             expected = failure.expected.value
-            if self._called_for_another(frame) or wrong_arguments(frame, expected, self._trace):
+            is_misused = self._called_for_another(frame) or self._loaded_as_elsewhere(frame)
+            if is_misused or wrong_arguments(frame, expected, self._trace):
                 return frame.parent, frame.inputs[0] if frame.inputs else None
             self.presumed.add(site)
             return frame, None
@@ -116,9 +126,16 @@ class _Tracer:
             if odd is None or odd.item.born != odd.index or odd.item.explained or odd.item.mask:
                 return self._behind(evidence.culprit, site, failure) or evidence.culprit, odd
             item = odd.item
-        elif site in self._skippers:
-            return self._skippers[site], site
+        elif site in self._skippers and not (evidence.is_routed_alike and _is_leaf_s(item)):
+            lame = (
+                s.frame
+                for s in self._trace.sites[item.born : site.index]
+                if s.item is item and s.side == "output"
+            )
+            unloaded = (cell for cell in lame if cell.node in self._unloaded and cell.children)
+            return next(unloaded, self._skippers[site]), site
         item = self._first_wrong(item, evidence.unverifiable)
+        item = self._beside(item, evidence.unverifiable) or item
         maker = item.maker or frame
         culprit = self._behind(maker, site, failure)
         if not culprit and wrong_arguments(maker, failure.expected.value, self._trace):
@@ -158,6 +175,33 @@ class _Tracer:
             return False
         holders = self._bench.anchors.holders_of(frame.anchor.calls[0])
         return bool(holders) and not self._ran.intersection(holders)
+
+    def _loaded_as_elsewhere(self, frame: Frame) -> bool:
+        """It holds what its like hold in sound blocks, so it was given another's input."""
+        if not (frame.anchor and frame.anchor.misplaced):
+            return False
+        anchors, node = self._bench.anchors, frame.node
+        linked = (digest for weight in node.weights for digest in anchors.links.linked(weight))
+        homes = {_role(call.node) for digest in linked for call in anchors.users.get(digest, ())}
+        alike = (
+            f for f in self._trace.frames if f.node is not node and _role(f.node) == _role(node)
+        )
+        usual = {_role(f.anchor.calls[0].node) for f in alike if f.anchor and _made_right(f)}
+        return bool(usual) and usual == homes and _role(frame.anchor.calls[0].node) not in usual
+
+    def _beside(self, item: Item, unverifiable: Collection[Item]) -> Item | None:
+        """What an earlier part gave in place of its counterpart's result, as a router may."""
+        for part in item.maker.children if item.maker else ():
+            results = data(v for call in part.counterparts[-1:] for v in call.outputs.values())
+            sizes = {value.size for value in results if value.content not in self._trace.reproduced}
+            for site in part.outputs if part.span and part.end <= item.born else ():
+                made = site.item
+                is_odd = (
+                    made.is_data and made.maker is part and not (made.explained or site.failure)
+                )
+                if is_odd and made.size in sizes and made not in {*unverifiable, *self._cleared}:
+                    return made
+        return None
 
     def _behind(self, frame: Frame, site: Site, failure: Mismatch) -> Frame | None:
         """Who let this call down: a part with wrong weights, or whoever owed it the mask."""
@@ -211,7 +255,7 @@ class _Tracer:
         assert maker
         if not source.is_data or source in self._cleared or not source.maker:
             return False
-        if source.born >= item.born:
+        if source.born >= item.born or self._replaced_at.get(source, item.born) < item.born:
             return False
         if source.explained:
             return is_unfinished_table(source, self._trace)
@@ -232,6 +276,15 @@ class _Tracer:
             ):
                 return True
         return source.size in self._bench.search.sizes and source not in unverifiable
+
+
+def _role(node: Node) -> tuple[str, str]:
+    return node.pattern, node.name
+
+
+def _is_leaf_s(item: Item) -> bool:
+    """Whether a cell without parts or weights made it."""
+    return item.maker is not None and not item.maker.children and not item.maker.span
 
 
 def _is_by_product(item: Item) -> bool:

@@ -102,7 +102,8 @@ def culprit_of(node: Node, charge: Charge, frame: Frame | None, limit: Bound) ->
     def size(found: Measurement | None) -> float:
         return limit.judged(found) if found else math.inf
 
-    worst = max(charge.faults, key=lambda fault: size(fault.mismatch.measurement), default=None)
+    faults = [fault for fault in charge.faults if not fault.is_echo] or charge.faults
+    worst = max(faults, key=lambda fault: size(fault.mismatch.measurement), default=None)
     frame = worst.culprit if worst else frame
     found = worst.mismatch.measurement if worst else None
     diagnosis = charge.diagnosis

@@ -39,7 +39,10 @@ def left_out_step(site: Site, expected: Value, trace: Trace) -> Frame:
     for frame, inner in pairwise(chain):
         delegates = frame.node.builtin or (len(frame.children) > 1 and not _computes(frame))
         is_layer = inner.anchor is not None and inner.anchor.binding
-        if is_layer or not delegates or not _could_have(inner, item, expected):
+        is_done = (
+            item.view and item.view.value.time > expected.time and _returns(inner, item.view.value)
+        )
+        if is_layer or is_done or not delegates or not _could_have(inner, item, expected):
             return frame
     return chain[-1]
 
@@ -142,7 +145,7 @@ def _is_missed(call: Call, frame: Frame, trace: Trace) -> bool:
     inputs, outputs = data(call.inputs.values()), data(call.outputs.values())
     sizes = {site.item.size for site in frame.outputs}
     return (
-        not (call.operator or call.weights)
+        not (call.operator or call.weights or call.node.weighted_below)
         and len(inputs) == sum(site.item.is_data for site in frame.inputs)
         and all(value.content in trace.reproduced for value in inputs)
         and any(v.size in sizes and v.content not in trace.reproduced for v in outputs)

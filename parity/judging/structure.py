@@ -8,10 +8,10 @@ from collections.abc import Collection, Iterator
 from parity.judging.culprits import Charge, Diagnosis, Finding
 from parity.judging.source import built_at
 from parity.judging.weights import LoneWeight
-from parity.records import Call, Node
+from parity.records import Node
 from parity.result import Problem
 from parity.runs.bench import Bench
-from parity.runs.trace import Frame, Site, Trace
+from parity.runs.trace import Frame, Trace
 from parity.wording import some
 
 _FEW = 2
@@ -31,9 +31,6 @@ def merge_shared_blocks(charges: dict[Node, Charge], trace: Trace) -> None:
             continue
         for part in parts:
             del charges[part]
-        caller = next(
-            (f for f in [*frames[1].lineage()][1:] if not f.node.builtin), trace.frames[0]
-        )
         evidence = (
             f"It calls {node.path} for {len(modules)} modules of the reference that have weights "
             f"of their own: {some(module.path for module in modules)}."
@@ -42,7 +39,40 @@ def merge_shared_blocks(charges: dict[Node, Charge], trace: Trace) -> None:
             "Build a cell for each, as [Block() for _ in range(n)] does and [Block()] * n does not."
         )
         diagnosis = Diagnosis("wiring", evidence, fix)
-        charges[caller.node].findings.append(Finding("wiring", "", None, built_at(node), diagnosis))
+        finding = Finding("wiring", "", None, built_at(node), diagnosis)
+        charges[_caller(frames[1])].findings.append(finding)
+
+
+def merge_repeated_calls(charges: dict[Node, Charge], bench: Bench, trace: Trace) -> None:
+    """A block is called once more, where another of its kind that is never called should be."""
+    ran, seen = {frame.node for frame in trace.frames}, set[Node]()
+    anchors = bench.anchors
+    needed = {cell for call in anchors.weighted for cell in anchors.holders_of(call)} - ran
+    idle = [n for n in bench.port.parts if n not in ran and needed.intersection(n.walk())]
+    for frame in trace.frames if idle else ():
+        node = frame.node
+        other = next((each for each in idle if each.kind is node.kind and each.children), None)
+        parts = [
+            part
+            for part in node.walk()
+            if other and node in seen and part in charges and not charges[part].weights
+            if charges[part].faults
+            and all(frame in f.culprit.lineage() for f in charges[part].faults)
+        ]
+        seen.add(node)
+        if other and parts:
+            for part in parts:
+                del charges[part]
+            evidence = f"It calls {node.path} once more, and never calls {other.path}."
+            diagnosis = Diagnosis("wiring", evidence, f"Call {other.path} there.")
+            finding = Finding("wiring", "", None, frame.called_at, diagnosis)
+            charges[_caller(frame)].findings.append(finding)
+
+
+def _caller(frame: Frame) -> Node:
+    """The nearest that the user wrote."""
+    callers = [outer.node for outer in frame.lineage()][1:]
+    return next((node for node in callers if not node.builtin), callers[-1])
 
 
 def _lacks_some(charge: Charge) -> bool:
@@ -77,37 +107,3 @@ def orphan_problems(orphans: Collection[LoneWeight], reference: Node) -> Iterato
             sentence = f"The reference's {module.path}.* has no counterpart in the port"
             yield Problem("weight", f"{sentence}: none of its {len(held)} weights.")
     yield from (Problem("weight", lone.sentence) for lone in lacking.values())
-
-
-def skipped_modules(site: Site, bench: Bench, trace: Trace) -> Diagnosis | None:
-    """The tensor is right so far, and whole modules of the reference lead on to the one due."""
-    if not site.failure or not site.item.view:
-        return None
-    anchors, due = bench.anchors, site.failure.expected.value.content
-    content, skipped = site.item.view.value.content, list[Call]()
-    while content != due:
-        takers = (call for call in anchors.consumers.get(content, ()) if call in anchors.spans)
-        left = (c for c in takers if _result(c) == due or _result(c) not in trace.reproduced)
-        if (call := next(left, None)) is None or call in skipped:
-            return None
-        skipped.append(call)
-        content = _result(call)
-    paired = {call for frame in trace.frames if frame.anchor for call in frame.anchor.calls}
-    inside = [c for call in skipped for c in _weighted_in(call, bench)]
-    if not skipped or paired.intersection(inside):
-        return None
-    evidence = f"It leaves out the reference's {some(call.node.path for call in skipped)}."
-    if holders := anchors.holders_of(inside[0]):
-        return Diagnosis(
-            "wiring", evidence, f"Call what it has for that, from {holders[0].path} on."
-        )
-    return Diagnosis("wiring", evidence, "Add it, or check the number of layers.")
-
-
-def _result(call: Call) -> int:
-    return next((value.content for value in call.outputs.values()), -1)
-
-
-def _weighted_in(call: Call, bench: Bench) -> list[Call]:
-    first, last = bench.anchors.spans[call]
-    return bench.anchors.weighted[first : last + 1]

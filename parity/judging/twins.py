@@ -23,6 +23,8 @@ class TwinEvidence:
     site: Site | None = None
     by_mask: bool = False
     """The two differ only in how many masks they hand over."""
+    is_routed_alike: bool = False
+    """In the sound block, the same cell makes the tensor that is wrong here."""
     unverifiable: set[Item] = field(default_factory=set)
     """Tensors that the reference has no counterpart for in the sound block either."""
 
@@ -103,6 +105,7 @@ def _compare(frame: Frame, twin: Frame, failure: Site, after: int, evidence: Twi
             fresh = here == there == (place, number)
             if fresh and not other.item.explained:
                 evidence.unverifiable.add(site.item)
+            evidence.is_routed_alike |= site is failure and here == there
             if not after < site.index <= failure.index or site.anchored:
                 continue
             if here != there or (

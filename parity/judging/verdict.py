@@ -11,7 +11,12 @@ from parity.judging.compiled import adopt_own_errors, compiled_findings, compile
 from parity.judging.culprits import Charge, Finding, attach_detail, name_culprits
 from parity.judging.layers import layer_records, unpaired_layers
 from parity.judging.limits import select
-from parity.judging.structure import charge_unregistered, merge_shared_blocks, orphan_problems
+from parity.judging.structure import (
+    charge_unregistered,
+    merge_repeated_calls,
+    merge_shared_blocks,
+    orphan_problems,
+)
 from parity.judging.weights import LoneWeight, lone_weights
 from parity.records import Node
 from parity.result import (
@@ -81,6 +86,7 @@ def judge(
             charges[frame.node].misplaced = True
     if charges:
         merge_shared_blocks(charges, trace)
+        merge_repeated_calls(charges, bench, trace)
     if not charge_unregistered(charges, bench, orphans):
         problems += orphan_problems(orphans, bench.recording.root)
     if compiled:

@@ -88,7 +88,7 @@ def lone_weights(
         if missing < lines and len(cells) > 1:  # many cells share it, and one lacks its part
             lacked = weight.size * missing // lines
             ours = (each for each in found if each.side == "port")
-            around = around or [each.cell for each in ours if lacked % each.weight.size == 0]
+            around = around or [e.cell for e in ours if e.cell and lacked % e.weight.size == 0]
         for cell in parts or around or cells:
             found.append(LoneWeight(weight, "reference", cell, missing, lines))
     return found

@@ -162,7 +162,10 @@ class Pairer:
             if not in_place and not node.weighted_below:
                 rival = self._by_input(node, takers)
                 if anchor and not rival and fits(anchor.calls[0]) is False:
-                    rival = self._by_input(node, self._due(node, anchor, time))
+                    due = (
+                        c for c in self._due(node, anchor, time) if not self._waits(c, anchor, fits)
+                    )
+                    rival = self._by_input(node, list(due))
                 if rival and anchor and self._comes_first(anchor.calls[0], rival.calls[0]):
                     rival = None
                 anchor = rival or anchor or self._by_order(node, fits, time)
@@ -287,6 +290,12 @@ class Pairer:
     def _comes_first(self, call: Call, rival: Call) -> bool:
         """The call that the weights point to is still open: the port has only run ahead."""
         return call.module not in self._taken and call.index < rival.index
+
+    def _waits(self, call: Call, anchor: Anchor, fits: Callable[[Call], bool | None]) -> bool:
+        """The anchor's call could as well come first, and this one's cell is yet to run."""
+        holders = self._known.holders_of(call)
+        is_ready = all(value.time < call.start for value in anchor.calls[0].inputs.values())
+        return is_ready and bool(holders) and self._ran.isdisjoint(holders) and fits(call) is False
 
     def _due(self, node: Node, anchor: Anchor, time: int) -> list[Call]:
         """The next weighted call, if it is not on a branch beside the anchor's."""

@@ -67,7 +67,7 @@ class Fingerprint:
 
     @cached_property
     def as_one_line(self) -> Array:
-        """A vector's hash as a row of a matrix that stacks it with others."""
+        """Its hash as a row of a weight that stacks it with others."""
         halves = self.lines[0].view(np.uint32).reshape(-1, 2)
         return halves.sum(0, dtype=np.uint32).view(np.uint64)  # type: ignore[no-any-return]
 
@@ -152,6 +152,8 @@ class Links:
             self.partners[digest].append(theirs[digest])
         self.whole = set(self.partners)
         """The digests that both sides hold."""
+        self._stacked: set[Digest] = set()
+        """Those that are one row of a weight of the other side."""
         self._link_parts(
             [mark for digest, mark in ours.items() if digest not in self.whole],
             [mark for digest, mark in theirs.items() if digest not in self.whole],
@@ -173,9 +175,9 @@ class Links:
         partners = self.partners.get(mark.digest)
         if not partners or mark.digest in self.whole:
             return int(not partners), 1
-        if not mark.is_matrix and any(partner.is_matrix for partner in partners):
+        if mark.digest in self._stacked:
             return 0, 1
-        parts = (p.all_lines if p.is_matrix == mark.is_matrix else p.as_one_line for p in partners)
+        parts = (p.as_one_line if p.digest in self._stacked else p.all_lines for p in partners)
         held = np.sort(np.concatenate(list(parts)))
         counts = [
             (int((held.take(np.searchsorted(held, lines), mode="clip") != lines).sum()), count)
@@ -194,11 +196,12 @@ class Links:
                     if overlap(mark, other):
                         self._link(mark, other)
         for some, others in ((ours, theirs), (theirs, ours)):
-            vectors = [m for m in some if not m.is_matrix and m.digest not in self.partners]
-            table = _LineTable([mark for mark in others if mark.is_matrix and vectors])
-            for vector in vectors:
-                for stack in table.holding(vector.as_one_line):
-                    self._link(vector, stack)
+            left = [mark for mark in some if mark.digest not in self.partners]
+            table = _LineTable([mark for mark in others if mark.is_matrix and left])
+            for mark in left:
+                for stack in table.holding(mark.as_one_line):
+                    self._link(mark, stack)
+                    self._stacked.add(mark.digest)
 
     def _link(self, first: Fingerprint, second: Fingerprint) -> None:
         self.partners[first.digest].append(second)
