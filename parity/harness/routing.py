@@ -18,7 +18,7 @@ from parity.errors import ConfigError, ParityError, suggest
 from parity.harness.ownership import contested, model_types_of
 from parity.harness.port import Port
 from parity.harness.references import config_class_of, reference_for
-from parity.harness.registry import installed, is_bundled, load_ports
+from parity.harness.registry import installed, is_bundled, load_ports, project_ports
 
 _NEAREST = 3
 
@@ -39,7 +39,7 @@ def route(config: Any, port: str | None = None, own: Sequence[Port] = ()) -> Por
         if owner := named[0] if len(named) == 1 else _owner(config, named):
             return owner
         raise _unrouted(config, named, [], f"{port}:")
-    if owner := _owner(config, own):
+    if owner := _owner(config, own := own or project_ports()):
         return owner
     others: list[Port] = []
     bundled: list[Port] = []

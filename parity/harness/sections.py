@@ -45,6 +45,6 @@ def config_sections(case: Case) -> list[Section]:
         [[f.name, spell(f.value), f.outcome] for f in fields],
     )
     table = replace(table, flagged=[number for number, each in enumerate(fields) if each.error])
-    counts = Counter(each.status for each in fields).most_common()
+    counts = Counter(each.verdict for each in fields).most_common()
     headline = "fields: " + ", ".join(f"{count} {status}" for status, count in counts)
     return [Section("config", case.name, True, headline, [table])]

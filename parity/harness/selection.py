@@ -66,7 +66,7 @@ def source_cases(
     """The checkpoint on its port, or the shrunk config if it has no weights or ``smoke`` is set."""
     written = read_fields(source)
     config = config_of(written, source)
-    declared = vouching(route(config, port, own or project_ports()), vouch, config)
+    declared = vouching(route(config, port, own), vouch, config)
     try:
         routed = with_config(declared, config, written, compared=True)
     except ConfigError as error:
