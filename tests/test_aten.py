@@ -59,6 +59,13 @@ CASES = {
     "picks": lambda x: torch.stack([x.unbind(1)[2], x[:, -1], x.narrow(1, -2, 1)[:, 0]], -1),
     "turns": lambda x: x.flip(1, 2).roll((1, -2), (2, 3))[..., 1:-1:2],
     "indices": lambda x: x[:, IDS[0]].index_select(2, IDS[0]).gather(3, IDS[None, None, :, :2]),
+    "added rows": lambda x: x.index_add(1, IDS[0] // 2, x[:, 1:], alpha=2),
+    "nearest": lambda x: (
+        F.interpolate(x, (10, 13)) + F.interpolate(x, (10, 13), mode="nearest-exact")
+    ),
+    "bilinear": lambda x: F.interpolate(x, scale_factor=(1.5, 0.7), mode="bilinear"),
+    "linear corners": lambda x: F.interpolate(x[0], 11, mode="linear", align_corners=True),
+    "bicubic": lambda x: F.interpolate(x, (12, 5), mode="bicubic"),
     "embedding": lambda x: F.embedding(IDS[0], x[0, 0]),
     "pads": lambda x: F.pad(F.pad(x, (1, -2, 0, 3), value=2), (2, 1, 1, 0), "reflect"),
     "edge pads": lambda x: F.pad(F.pad(x, (1, 2, 0, 1), "replicate"), (2, 1, 1, 0), "circular"),

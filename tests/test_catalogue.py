@@ -3,8 +3,8 @@
 import pytest
 
 from tests.catalogue import FAULTS
-from tests.catalogue.subjects import compare
-from tests.zoo import culprits, tokens
+from tests.catalogue.subjects import Zoo, compare
+from tests.zoo import culprits, latent, pyramid, scanning, tokens
 
 CASES = [
     pytest.param(fault, id=fault.name, marks=[pytest.mark.slow] * fault.subject.pretrained)
@@ -20,6 +20,12 @@ def test_a_fault_is_named_with_its_cause(fault):
     for culprit in result.culprits:
         assert culprit.cause in fault.causes, str(result)
         assert not fault.missing_words(culprit), str(result)
+
+
+@pytest.mark.parametrize("family", [latent, pyramid, scanning], ids=lambda family: family.__name__)
+def test_a_port_without_its_faults_passes(family):
+    result = compare(Zoo(family), family.build())
+    assert result.passed, str(result)
 
 
 LONG = ("key groups tiled", "rotary turns neighbouring", "window too wide", "scale that ignores")

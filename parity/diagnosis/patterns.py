@@ -37,6 +37,8 @@ def pattern(
     names = _IMAGE if is_image and gap.ndim == 4 else _NAMES.get(gap.ndim, ())
     if gap.ndim == 3 and gap.shape[0] != batch == gap.shape[1]:
         names = ("positions", "samples", "channels")
+    if names == _NAMES[3] and gap.shape[2] in lengths and gap.shape[1] not in lengths:
+        names = ("samples", "channels", "positions")
     if names == _NAMES[4] and gap.shape[1] in lengths and gap.shape[2] not in lengths:
         names = ("samples", "positions", "heads", "channels")
     if names == _NAMES[4] and gap.shape[2] in lengths and gap.shape[3] in lengths:

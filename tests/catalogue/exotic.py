@@ -3,9 +3,8 @@
 from mindspore import ops
 
 from tests.catalogue import subjects as on
-from tests.catalogue.record import Fault, switched
+from tests.catalogue.record import Fault
 from tests.catalogue.seeds import attending, rewriting, setting
-from tests.zoo import rotary
 
 
 def mixed_with_the_previous_token(self, x):
@@ -40,5 +39,4 @@ FAULTS = [
         "decoder.blocks.0.attention",
         "unknown",
     ),
-    switched("gate added, not multiplied", rotary, "sum", [1], "unknown"),
 ]

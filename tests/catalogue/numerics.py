@@ -215,7 +215,7 @@ FAULTS = [
         rewriting("blocks.0", construct=adding_in_place),
         "blocks.0",
         "kernel",
-        also={"residual": "the numbers are those of a block that never adds its attention"},
+        also={"wiring": "the numbers are those of a block that never adds its attention"},
     ),
     Fault(
         "mul_ does nothing",

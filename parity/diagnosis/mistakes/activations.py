@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 from scipy.special import expit
 
 from parity.aten import compute
-from parity.diagnosis.mistakes.common import close, factor_of, number, scalar
+from parity.diagnosis.mistakes.attention import outside
+from parity.diagnosis.mistakes.common import close, factor_of, is_float, last, number, scalar
 from parity.diagnosis.scene import Mistake, Scene
 from parity.records import Array
 from parity.steps import Changes, Step
@@ -54,6 +55,8 @@ FUNCTIONS = (
     _aten("hard tanh", "nn.Hardtanh()", "hardtanh"),
     Function("squared ReLU", "ops.square(ops.relu(x))", lambda x: np.maximum(x, 0) ** 2),
 )
+_USUAL = 8
+"""So many of those are tried as an activation too many anywhere."""
 _NONE = Function("no activation", "no activation", lambda x: x)
 
 
@@ -95,13 +98,13 @@ def curves(scene: Scene) -> list[Curve]:
             if step.name in _CURVED or root in curved:
                 curved[root] = step
     found = []
-    for root, last in curved.items():
+    for root, end in curved.items():
         members = [step for step, source in sources.items() if source is root]
-        pairs = [(root, last), *((s.operands[0], s) for s in members if s.name in _CURVED)]
+        pairs = [(root, end), *((s.operands[0], s) for s in members if s.name in _CURVED)]
         pairs += [(root, step) for step in reversed(members)]
         named = [(x, y, f) for x, y in dict.fromkeys(pairs) if (f := _identified(scene, x, y))]
         unnamed = Function("another function", "the reference's formula", _NONE.apply)
-        found.append(Curve(*named[0]) if named else Curve(root, last, unnamed))
+        found.append(Curve(*named[0]) if named else Curve(root, end, unnamed))
     return found
 
 
@@ -148,10 +151,27 @@ def another_function(scene: Scene) -> Iterator[Mistake]:
         )
         yield from _wrong_branch(scene, curve)
     if scene.target.is_data and scene.port.shape == scene.target.shape:
-        for extra in FUNCTIONS[:7]:
-            evidence = f"It applies {extra.name} where the reference applies nothing."
-            changes = {scene.target: extra.apply(scene.target.value)}
-            yield Mistake("activation", evidence, "Leave that activation out.", changes)
+        yield from _added(scene.target, "", FUNCTIONS[:_USUAL])
+
+
+def one_too_many(scene: Scene) -> Iterator[Mistake]:
+    """On a layer's result, before the steps that follow it."""
+    if scene.target.is_data and is_float(scene.target) and scene.port.shape == scene.target.shape:
+        yield from _added(scene.target, "", FUNCTIONS[_USUAL:])
+    steps = [step for step in scene.shared(outside) if step.is_data and is_float(step)]
+    if any(np.isnan(step.value).any() for step in steps):
+        return  # to clip an operand would only stand in for a kernel that mishandles NaN
+    for step in last((step for step in steps if step.name == "known"), 3):
+        layer = step.module
+        name = layer.kind.__name__ if layer and layer.name.isdigit() else layer and layer.name
+        yield from _added(step, f" to the result of {name}," if name else "", FUNCTIONS[:_USUAL])
+
+
+def _added(step: Step, where: str, functions: Iterable[Function]) -> Iterator[Mistake]:
+    for extra in functions:
+        evidence = f"It applies {extra.name}{where} where the reference applies nothing."
+        changes = {step: extra.apply(step.value)}
+        yield Mistake("activation", evidence, "Leave that activation out.", changes)
 
 
 def cap(scene: Scene) -> Iterator[Mistake]:

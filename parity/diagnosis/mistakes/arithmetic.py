@@ -14,6 +14,7 @@ from parity.diagnosis.mistakes.common import (
     factor_of,
     is_float,
     is_positional,
+    last,
     like,
     number,
     ratio,
@@ -26,8 +27,6 @@ from parity.precision.formats import rounded
 from parity.records import Array
 from parity.steps import Step
 
-_MOST = 8
-_POOLS = ("adaptive_avg_pool1d", "avg_pool1d")
 _ROUNDING = 0.3
 """Rounding makes no larger error."""
 
@@ -77,36 +76,6 @@ def axis(scene: Scene) -> Iterator[Mistake]:
                 yield Mistake("axis", evidence, f"Pass axis={theirs}.", changes)
 
 
-def selection(scene: Scene) -> Iterator[Mistake]:
-    """One token that stands for its sample."""
-    for step in scene.named("select"):
-        source, due, axis = step.operands[0].value, step.arguments["index"], step.arguments["dim"]
-        if step.is_data and source.ndim == 3 and is_float(step):
-            for what, array in (
-                *(
-                    (f"token {index}", source.take(index, axis))
-                    for index in (0, 1, -1)[: source.shape[axis]]
-                ),
-                ("the mean of the tokens", source.mean(axis)),
-            ):
-                evidence = f"It takes {what}; the reference takes token {due}."
-                yield Mistake("wiring", evidence, f"Take token {due}.", {step: array})
-
-
-def pooling(scene: Scene) -> Iterator[Mistake]:
-    """One token, or the largest, where the reference averages them."""
-    shape = scene.target.shape
-    for step in scene.named("known") if scene.named("mean", "sum", *_POOLS) else ():
-        if step.value.ndim == 3 and step.shape[::2] == shape:
-            for what, array in (
-                ("token 0", step.value[:, 0]),
-                ("the last token", step.value[:, -1]),
-                ("the largest over the tokens", step.value.max(1)),
-            ):
-                evidence = f"It takes {what}; the reference averages the tokens."
-                yield Mistake("wiring", evidence, "Take their mean.", {scene.target: array})
-
-
 def loss(scene: Scene) -> Iterator[Mistake]:
     for step in scene.named("cross_entropy_loss", "nll_loss", "nll_loss_nd"):
         labels = step.arguments["target"].value
@@ -134,7 +103,7 @@ def rounding(scene: Scene) -> Iterator[Mistake]:
         evidence = f"It has its position tables rounded to {dtype}; the reference keeps float32."
         changes = {step: rounded(step.value, dtype) for step in used}
         yield Mistake("precision", evidence, "Compute and store them in float32.", changes)
-    for step in dict.fromkeys((scene.target, *tables[-3 * _MOST :], *steps[-_MOST:])):
+    for step in dict.fromkeys((scene.target, *last(tables, 24), *last(steps))):
         for dtype in ("float16", "bfloat16") if step.value.dtype == np.float32 else ():
             what = step.weight.name.rpartition(".")[2] if step.weight else f"result of {step.name}"
             what = "a tensor" if step.name in ("known", "assemble") else f"the {what}"
@@ -148,7 +117,7 @@ def constants(scene: Scene) -> Iterator[Mistake]:
     inside = scene.shared(curved)
     steps = [s for s in _small(scene) if s.name in ("mul", "div", "add", "pow") and is_float(s)]
     steps = [step for step in steps if with_scalar(step)]
-    for step in steps[-_MOST:]:
+    for step in last(steps):
         found = with_scalar(step)
         if not found or abs(found[2]) > 1e8 or not (step in inside or factor_of(step)):
             continue
@@ -188,7 +157,7 @@ def factor(scene: Scene) -> Iterator[Mistake]:
         return
     known = [step for step in scene.named("known") if is_float(step)]
     known = [] if scene.shared(attentions) else known  # that is the scores' factor or the result's
-    for step in dict.fromkeys((scene.target, *known[-4:])) if is_float(scene.target) else ():
+    for step in dict.fromkeys((scene.target, *last(known, 4))) if is_float(scene.target) else ():
 
         def scaled(value: float, step: Step = step) -> dict[Step, Array]:
             return {step: step.value * np.float32(value)}

@@ -28,6 +28,11 @@ class Attention:
     parts: dict[str, Step] = field(default_factory=dict)
     """Its query, key and value, as they enter the products. The key is transposed there."""
 
+    @property
+    def is_certain(self) -> bool:
+        """It is more than a lone softmax or a lone product, such as other layers have too."""
+        return bool(self.parts and (self.logits or self.mixing))
+
     def by_head(self, array: Array) -> Array:
         batch = len(array) if array.ndim > 3 else self.batch if len(array) % self.batch == 0 else 1
         return array.reshape(batch, -1, *array.shape[-2:])
@@ -86,6 +91,13 @@ def attentions(scene: Scene) -> list[Attention]:
     elif is_masked:
         found.append(Attention(scene.batch, logits=target))
     return found
+
+
+def outside(scene: Scene) -> list[Step]:
+    """The steps that lead into no attention. It has its own diagnosers, and is slow to run."""
+    ends = (a.mixing or a.softmax or a.products for a in scene.shared(attentions) if a.is_certain)
+    inside = {step for end in ends if end for step in end.upstream()}
+    return [step for step in scene.steps if step not in inside]
 
 
 def _written_softmax(step: Step) -> Step | None:

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, TypeVar
 
 import numpy as np
 
 from parity.records import Array
 from parity.steps import Step
+
+_T = TypeVar("_T")
 
 GROSS = 0.05
 """No rounding makes so large an error."""
@@ -19,6 +22,24 @@ MOVES = frozenset(
     | {"repeat", "repeat_interleave", "expand_as", "view_as", "reshape_as"}
 )
 """Steps that rearrange numbers and change none."""
+
+WAVES = ("cos", "sin", "polar")
+SLIDING = tuple(f"{kind}{n}d" for kind in ("conv", "max_pool", "avg_pool") for n in (1, 2, 3))
+
+
+def last(candidates: Iterable[_T], most: int = 8) -> list[_T]:
+    """Those nearest to the wrong tensor. Each one that is tried costs a run of the later steps."""
+    return list(candidates)[-most:]
+
+
+def each(setting: Any, rank: int) -> list[int]:
+    """A window's setting for each of its axes."""
+    return list(np.broadcast_to(setting, rank).tolist())
+
+
+def spelt(setting: Any) -> str:
+    sides = [setting] if isinstance(setting, str) else np.ravel(setting).tolist()
+    return repr(sides[0] if len(set(sides)) == 1 else tuple(sides))
 
 
 def number(value: float) -> str:

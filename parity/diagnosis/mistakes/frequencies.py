@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from parity.diagnosis.mistakes.common import number, unmoved
+from parity.diagnosis.mistakes.common import WAVES, last, number, unmoved
 from parity.diagnosis.mistakes.rotations import Rotation, rotations
 from parity.diagnosis.scene import Mistake, Scene
 from parity.records import Array
@@ -116,20 +116,35 @@ def is_rotary(scene: Scene, step: Step) -> bool:
     ]
     if step.value.dtype.kind == "c" or any("rotary" in name or "rope" in name for name in names):
         return True
-    return any(user.name == "mul" and user.is_data for user in scene.downstream(step)[:12])
+    products = (user for user in scene.downstream(step)[:12] if user.name == "mul" and user.is_data)
+    return any(not any(s.name in WAVES for s in scene.downstream(user)) for user in products)
+
+
+def _are_frequencies(step: Step) -> bool:
+    x = step.value
+    is_vector = not step.is_data and x.dtype.kind == "f" and x.ndim == 1 and x.size > 1
+    return is_vector and bool((np.diff(x) < 0).all() and x[-1] > 0 and x[0] <= 1)
+
+
+def spacing(scene: Scene) -> Iterator[Mistake]:
+    """Tables of sines differ in whether their last frequency is the inverse of the base."""
+    waves = scene.named(*WAVES)
+    for step in last(filter(_are_frequencies, waves[0].upstream() if waves else ()), 1):
+        count, cause = step.value.size, "rotary" if is_rotary(scene, waves[0]) else "position"
+        for ours, due in ((count - 1, count), (count, count - 1)):
+            evidence = (
+                f"It divides the exponent of its {count} frequencies by {ours}; the reference, by "
+                f"{due}."
+            )
+            yield Mistake(cause, evidence, f"Divide by {due}.", {step: step.value ** (due / ours)})
 
 
 def tables(scene: Scene) -> Iterator[Mistake]:
     """Where the reference computes cosines or sines of positions on the way."""
-    waves = [step for step in scene.named("cos", "sin", "polar") if not step.is_data]
+    waves = [step for step in scene.named(*WAVES) if not step.is_data]
     if not waves or scene.shared(rotations) or not is_rotary(scene, waves[0]):
         return
-    vectors = [
-        step
-        for step in waves[0].upstream()
-        if step.value.dtype.kind == "f" and step.value.ndim == 1 and step.value.size > 1
-        if (np.diff(step.value) < 0).all() and step.value[-1] > 0 and step.value[0] <= 1
-    ]
+    vectors = list(filter(_are_frequencies, waves[0].upstream()))
     gains = [user for wave in waves for user in scene.users[wave] if user.name == "mul"]
     gains = [user for user in gains if len(user.operands) == 1 and user.arguments["other"] != 1]
     bare = {user: user.operands[0].value for user in gains}

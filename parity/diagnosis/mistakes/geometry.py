@@ -1,4 +1,4 @@
-"""Padding: around images and signals, and the tokens that fill up a batch."""
+"""Padding around images and signals."""
 
 from __future__ import annotations
 
@@ -9,36 +9,33 @@ from typing import Any
 
 import numpy as np
 
-from parity.diagnosis.mistakes.common import is_float, like
+from parity.diagnosis.mistakes.common import SLIDING, each, is_float, spelt
 from parity.diagnosis.scene import Mistake, Scene
 from parity.records import Array
 from parity.steps import Step
 
-_SLIDING = tuple(f"{kind}{n}d" for kind in ("conv", "max_pool", "avg_pool") for n in (1, 2, 3))
 _Sides = list[tuple[int, int]]
 
 
-def _each(setting: Any, rank: int) -> list[int]:
-    return list(np.broadcast_to(setting, rank).tolist())
-
-
 def padding(scene: Scene) -> Iterator[Mistake]:
-    for step in scene.named(*_SLIDING):
+    for step in scene.named(*SLIDING):
         given, rank = step.arguments, int(step.name[-2])
         source, is_conv = step.operands[0], step.name.startswith("conv")
-        kernel = _each(given["weight"].shape[2:] if is_conv else given["kernel_size"], rank)
-        strides = _each(given["stride"] or kernel, rank)
-        dilations = _each(given.get("dilation", 1), rank)
+        kernel = each(given["weight"].shape[2:] if is_conv else given["kernel_size"], rank)
+        strides = each(given["stride"] or kernel, rank)
+        dilations = each(given.get("dilation", 1), rank)
         spans = [d * (k - 1) + 1 for k, d in zip(kernel, dilations, strict=True)]
         due, none = given["padding"], "valid" if isinstance(given["padding"], str) else [0] * rank
-        fix = f'Use pad_mode="pad" with padding={_spelt(due)}.'
+        fix = f'Use pad_mode="pad" with padding={spelt(due)}.'
         if source.name in ("pad", "constant_pad_nd"):
             amounts, how = tuple(source.arguments["pad"]), source.arguments.get("mode", "constant")
             fix = f'Pad with ops.pad(x, {amounts}, {how!r}), and use pad_mode="valid".'
             due, source = source.arguments["pad"], source.operands[0]
-        elif isinstance(due, str) or not any(_each(due, rank)):
+        elif isinstance(due, str) or not any(each(due, rank)):
             fix = f'Use pad_mode="{due if isinstance(due, str) else "valid"}".'
-        theirs = f"the reference pads by {_spelt(due)}"
+        if any(_trims(user, step) for user in scene.users[step]):
+            fix += " Then cut the result to the input's length, as the reference does."
+        theirs = f"the reference pads by {spelt(due)}"
 
         def padded(
             sides: _Sides, mode: Any, step: Step = step, x: Array = source.value, none: Any = none
@@ -87,6 +84,10 @@ def padding(scene: Scene) -> Iterator[Mistake]:
                 yield Mistake("padding", evidence, f"Pass {flag}={given[flag]}.", changes)
 
 
+def _trims(user: Step, step: Step) -> bool:
+    return user.name == "slice" and step.shape[-1] > user.shape[-1] == step.operands[0].shape[-1]
+
+
 def explicit(scene: Scene) -> Iterator[Mistake]:
     """Where the reference pads by a step of its own."""
     for step in scene.named("pad"):
@@ -101,16 +102,11 @@ def explicit(scene: Scene) -> Iterator[Mistake]:
         ):
             evidence = f"It pads by {tuple(sides)}; the reference pads by {tuple(due)}."
             yield Mistake("padding", evidence, fix, {step: step.again(pad=sides)})
-        for other in {"constant", "reflect", "replicate"} - {mode}:
+        for other in sorted({"constant", "reflect", "replicate"} - {mode}):
             with suppress(RuntimeError):  # not at this rank
                 changes = {step: step.again(mode=other, value=None)}
                 evidence = f"It pads in the mode {other!r}; the reference, in {mode!r}."
                 yield Mistake("padding", evidence, fix, changes)
-
-
-def _spelt(padding: Any) -> str:
-    sides = [padding] if isinstance(padding, str) else np.ravel(padding).tolist()
-    return repr(sides[0] if len(set(sides)) == 1 else tuple(sides))
 
 
 def _same(sizes: tuple[int, ...], spans: list[int], strides: list[int]) -> _Sides:
@@ -119,22 +115,3 @@ def _same(sizes: tuple[int, ...], spans: list[int], strides: list[int]) -> _Side
         for size, span, stride in zip(sizes, spans, strides, strict=True)
     ]
     return [(total // 2, total - total // 2) for total in totals]
-
-
-def padding_tokens(scene: Scene) -> Iterator[Mistake]:
-    """Outside attention: a mean over the tokens, or the choice of the last one."""
-    if scene.named("softmax"):
-        return
-    evidence = "It treats padding tokens as real ones; the reference leaves them out."
-    fix = "Use the attention mask there."
-    masked = [step for step in scene.steps if step.origin == {"mask"}]
-    first = [step for step in masked if all(operand not in masked for operand in step.operands)]
-    for flag in (1, 0) if first else ():
-        yield Mistake("padding", evidence, fix, {step: like(flag, step) for step in first})
-    for step in masked:
-        if step.name == "sum":
-            changes = {step: step.again({step.operands[0]: like(1, step.operands[0])})}
-            yield Mistake("padding", "It counts padding tokens in a length.", fix, changes)
-        for user in scene.users[step]:
-            if user.is_data and user.name in ("mul", "masked_fill"):
-                yield Mistake("padding", evidence, fix, {step: like(user.name == "mul", step)})

@@ -8,7 +8,6 @@ from itertools import permutations
 import numpy as np
 
 from parity.diagnosis.mistakes.attention import Attention, attentions
-from parity.diagnosis.mistakes.common import close
 from parity.diagnosis.mistakes.maskings import maskings
 from parity.diagnosis.mistakes.rotations import rotations
 from parity.diagnosis.mistakes.scores import scale_of
@@ -170,6 +169,13 @@ def roles(scene: Scene) -> Iterator[Mistake]:
                     yield Mistake("weight-swapped", evidence, fix, changes)
 
 
+def _head_counts(scene: Scene, heads: int, width: int, scores: int) -> list[int]:
+    """Others that the port may have. Its softmax tells, given the ``scores`` of one head."""
+    near = (n for n in range(1, 4 * heads + 1) if 4 * n >= heads)
+    counts = {taken.size // scores for taken in scene.scores} or {1, width, *near}
+    return sorted(n for n in counts - {0, heads} if heads * width % n == 0)
+
+
 def count(scene: Scene) -> Iterator[Mistake]:
     for masking in scene.shared(maskings):
         attention = masking.attention
@@ -186,10 +192,7 @@ def count(scene: Scene) -> Iterator[Mistake]:
             return np.asarray(softmax(scores, -1) @ three[2], np.float32)
 
         term = masking.blocked[:, :1] * np.float32(-1e9)
-        others = {1, heads // 2, heads // 4, heads * 2, heads * 4, width} - {0, heads}
-        for_each = masking.blocked.size // heads
-        others &= {scores.size // for_each for scores in scene.scores} or others
-        for other in sorted(other for other in others if heads * width % other == 0):
+        for other in _head_counts(scene, heads, width, masking.blocked.size // heads):
             three = [_split(_merged(x), other) for x in parts]
             evidence = f"It has {other} heads; the reference has {heads}."
             for ours in (scale * (other / heads) ** 0.5, scale):
@@ -202,16 +205,3 @@ def count(scene: Scene) -> Iterator[Mistake]:
             fix = "Check batch_first: nn.MultiheadAttention expects the sequence first by default."
             changes = {attention.mixing: context.reshape(attention.mixing.shape)}
             yield Mistake("axis", evidence, fix, changes)
-
-
-def rearranged(scene: Scene) -> Iterator[Mistake]:
-    """The right numbers in some other order."""
-    ours, theirs = scene.port, scene.target.value
-    if ours.shape != theirs.shape or ours.size < 16 or not scene.target.is_data:
-        return
-    if close(np.sort(ours, None), np.sort(theirs, None), scene.tolerance):
-        has_heads = bool(scene.shared(attentions)) or scene.target.name in ("transpose", "permute")
-        cause = "head-layout" if has_heads and not scene.named("conv2d") else "layout"
-        evidence = "It has the reference's numbers in another order."
-        fix = "Check the order of axes and of joined parts. A reshape transposes nothing."
-        yield Mistake(cause, evidence, fix, {scene.target: ours})

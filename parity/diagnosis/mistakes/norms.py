@@ -179,7 +179,7 @@ def epsilon(scene: Scene) -> Iterator[Mistake]:
             has = "is too small to show, or missing" if is_none else f"is {number(form.epsilon)}"
             argument = "eps" if norm.step.name in ("batch_norm", "group_norm") else "epsilon"
             fix = f"Pass {argument}={number(due)}."
-            if norm.step.name == "layer_norm":
+            if norm.step.name == "layer_norm" and not _permutation(norm):
                 fix = f"nn.LayerNorm(shape, epsilon={number(due)}); MindSpore's default is 1e-07."
             evidence = f"Its epsilon {has}; the reference's is {number(due)}."
             yield Mistake("norm-epsilon", evidence, fix, norm.under(form))
@@ -234,9 +234,23 @@ def _other_axes(norm: Norm) -> Iterator[tuple[str, Norm]]:
         for groups in (g for g in range(1, channels + 1) if channels % g == 0 and g != x.shape[1]):
             how = f"{groups} groups of channels; the reference, {x.shape[1]}"
             yield how, replace(norm, x=x.reshape(len(x), groups, -1))
-    elif not norm.running and x.ndim > 2:
-        for axes in [*((axis,) for axis in range(x.ndim)), tuple(range(1, x.ndim))]:
-            yield f"over the axes {list(axes)} of {x.shape}", replace(norm, axes=axes)
+    elif not norm.running and x.ndim > 1:
+        order = _permutation(norm) or list(range(x.ndim))
+        shape = tuple(x.shape[order.index(axis)] for axis in range(x.ndim))
+        due = sorted(order[axis] for axis in norm.axes)
+        for axes in dict.fromkeys([*zip(range(x.ndim)), tuple(range(1, x.ndim))]):
+            ours = sorted(order[axis] for axis in axes)
+            how = f"over the axes {ours} of {shape}; the reference, over {due}"
+            yield how, replace(norm, axes=axes)
+
+
+def _permutation(norm: Norm) -> list[int] | None:
+    """Where the reference's norm moves its channels last itself, which a port need not do."""
+    source = norm.step.operands[0]
+    if source.name != "permute" or source.module is not norm.step.module:
+        return None
+    is_own = source.shape == norm.x.shape and not (source.module and source.module.children)
+    return [axis % norm.x.ndim for axis in source.arguments["dims"]] if is_own else None
 
 
 def affine(scene: Scene) -> Iterator[Mistake]:

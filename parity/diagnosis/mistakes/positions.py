@@ -6,7 +6,15 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from parity.diagnosis.mistakes.common import GROSS, MOVES, close, is_positional, like, unmoved
+from parity.diagnosis.mistakes.common import (
+    GROSS,
+    MOVES,
+    WAVES,
+    close,
+    is_positional,
+    like,
+    unmoved,
+)
 from parity.diagnosis.mistakes.frequencies import is_rotary
 from parity.diagnosis.mistakes.maskings import heard_scores
 from parity.diagnosis.scene import Mistake, Scene
@@ -38,9 +46,7 @@ def _position_ids(scene: Scene) -> list[Step]:
             step.name in ("embedding", "index", "index_select") and step.value.dtype.kind == "f"
         )
         is_angle = step.name in ("mul", "matmul", "outer") and not step.is_data
-        is_angle = is_angle and any(
-            s.name in ("cos", "sin", "polar") for s in scene.downstream(step)
-        )
+        is_angle = is_angle and any(s.name in WAVES for s in scene.downstream(step))
         for operand in step.operands if is_lookup or is_angle else ():
             if _is_index(source := unmoved(operand)):
                 found.append(source)
@@ -101,9 +107,11 @@ def term(scene: Scene) -> Iterator[Mistake]:
     """A table or a bias that is added."""
     for step, added in _terms(scene):
         value = added.value
-        what = "position bias" if step.value.ndim > 3 and step.name == "add" else "position table"
-        fix = f"Add the {what} once, as the reference does."
-        yield Mistake("position", f"It does not add the {what}.", fix, _open(added, like(0, added)))
+        what = "position bias" if step.value.ndim > 3 else "position table"
+        fix = f"Add the {what} once, where the reference does."
+        later = ", or adds it later" if unmoved(scene.target) is step else ""
+        evidence = f"It does not add the {what}{later}."
+        yield Mistake("position", evidence, fix, _open(added, like(0, added)))
         if (value <= BLOCKED).any():
             evidence = "It adds neither the mask nor the position bias to the scores."
             yield Mistake("attention-mask", evidence, "Add both.", {added: like(0, added)})

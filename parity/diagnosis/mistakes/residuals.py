@@ -4,26 +4,81 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
 from parity.diagnosis.mistakes.activations import curved
 from parity.diagnosis.mistakes.attention import attentions
-from parity.diagnosis.mistakes.common import close, is_float, like, number, unmoved
+from parity.diagnosis.mistakes.common import close, factor_of, is_float, last, like, number, unmoved
+from parity.diagnosis.mistakes.terms import described
 from parity.diagnosis.scene import Mistake, Scene
-from parity.records import Array
+from parity.records import Array, Call, Node, Value, data
 from parity.steps import Step
 
 _MOST_AT_HAND = 16
+_SHORTCUTS = ("shortcut", "downsample", "skip", "residual")
 
 
-def _sums(scene: Scene) -> Iterator[tuple[Step, Step, Step]]:
-    """Each sum of two activations, with the earlier one and the later one."""
+class _Sum(NamedTuple):
+    """Of two activations. If it is no residual sum, ``skip`` is the earlier one."""
+
+    step: Step
+    skip: Step
+    branch: Step
+    is_residual: bool
+
+
+def _sums(scene: Scene) -> list[_Sum]:
+    found = []
     for step in (step for step in scene.named("add") if step not in scene.shared(curved)):
         terms = [o for o in step.operands if o.is_data and is_float(o) and o.shape == step.shape]
         if len(set(terms)) == 2 and "mixed" in step.origin and not _is_rotation(terms):
             earlier, later = sorted(terms, key=lambda term: unmoved(term).order)
-            yield step, earlier, later
+            if _is_carried(scene, step, earlier, later) or _is_shortcut(earlier):
+                found.append(_Sum(step, earlier, later, True))
+            elif _is_shortcut(later):
+                found.append(_Sum(step, later, earlier, True))
+            else:
+                found.append(_Sum(step, earlier, later, False))
+    return found
+
+
+def _is_carried(scene: Scene, step: Step, term: Step, other: Step) -> bool:
+    """Whether the term goes into a layer too. One of two branches side by side does not."""
+    source = unmoved(term)
+    while factor_of(source):
+        source = unmoved(max(source.operands, key=lambda operand: operand.is_data))
+    if source.name == "input" or source in other.upstream() or not (call := scene.value.maker):
+        return True
+    while call.parent:
+        call = call.parent
+    given = (value for each in _calls_of(step.module, call) for value in _passed(each))
+    return any(
+        value.size == source.value.size and close(value.load().ravel(), source.value.ravel())
+        for value in given
+    )
+
+
+def _calls_of(module: Node | None, call: Call) -> Iterator[Call]:
+    if call.node is module and not call.operator:
+        yield call
+    for child in call.children:
+        yield from _calls_of(module, child)
+
+
+def _passed(call: Call) -> Iterator[Value]:
+    """To it, and to those of its layers that do something."""
+    yield from data(call.inputs.values())
+    for child in (child for child in call.children if not child.operator):
+        results = {value.content for value in child.outputs.values()}
+        yield from (value for value in data(child.inputs.values()) if value.content not in results)
+
+
+def _is_shortcut(term: Step) -> bool:
+    """A residual with a projection of its own, which only its name tells from any other branch."""
+    module = unmoved(term).module
+    return bool(module and any(word in module.path.lower() for word in _SHORTCUTS))
 
 
 def _is_rotation(terms: list[Step]) -> bool:
@@ -37,29 +92,53 @@ def _at_hand(scene: Scene, step: Step) -> list[tuple[str, Array]]:
 
 def operands(scene: Scene) -> Iterator[Mistake]:
     fix = "Add the sublayer's input to its result, once: x = x + sublayer(x)."
-    for step, skip, branch in _sums(scene):
+    residuals = [found for found in scene.shared(_sums) if found.is_residual]
+    for step, skip, branch, _ in residuals:
         for evidence, array in (
             ("It does not add the residual.", branch.value),
-            ("Of the residual sum, it keeps only the term that is computed first.", skip.value),
             ("It adds the residual twice.", step.value + skip.value),
             ("It subtracts where the reference adds the residual.", skip.value - branch.value),
             ("It multiplies where the reference adds the residual.", skip.value * branch.value),
         ):
             yield Mistake("residual", evidence, fix, {step: array})
+        evidence = f"It passes on the residual alone, without {described('term', branch, step)}."
+        advice = "Call that sublayer and add its result. If a norm takes the sum, add first."
+        yield Mistake("wiring", evidence, advice, {step: skip.value})
+    for step, skip, branch, _ in residuals:
         for name, array in _at_hand(scene, step):
             evidence = f"Its residual is {name}, not the tensor that the reference adds."
             advice = (
                 "Keep the residual from the same place as the reference: before or after the norm."
             )
             yield Mistake("residual", evidence, advice, {step: step.again({skip: array})})
-        for name, term in (("residual", skip), ("sublayer's result", branch)):
+        yield from _scaled(scene, step, skip, "residual", "the residual")
+        yield from _scaled(scene, step, branch, "residual", "the sublayer's result")
 
-            def scaled(factor: float, step: Step = step, term: Step = term) -> dict[Step, Array]:
-                return {step: step.again({term: term.value * np.float32(factor)})}
 
-            if not math.isnan(factor := scene.fit(scaled, [1.0])):
-                evidence = f"It adds {number(factor)} times the {name} that the reference does."
-                yield Mistake("residual", evidence, "Check the factor in that sum.", scaled(factor))
+def branches(scene: Scene) -> Iterator[Mistake]:
+    """In a sum that has no residual, one term is another tensor or has another factor."""
+    for step, first, second, _ in last(
+        found for found in scene.shared(_sums) if not found.is_residual
+    ):
+        for term in (first, second):
+            what = described("term", term, step)
+            for name, array in _at_hand(scene, step):
+                evidence = f"It adds {name} in place of {what}."
+                changes = {step: step.again({term: array})}
+                yield Mistake("wiring", evidence, "Check which variable goes there.", changes)
+            yield from _scaled(scene, step, term, "scale", what)
+
+
+def _scaled(scene: Scene, step: Step, term: Step, cause: str, what: str) -> Iterator[Mistake]:
+    def scaled(factor: float) -> dict[Step, Array]:
+        return {step: step.again({term: term.value * np.float32(factor)})}
+
+    if not math.isnan(factor := scene.fit(scaled, [1.0])):
+        evidence = f"It adds {what}, but {number(factor)} times as much as the reference."
+        yield Mistake(cause, evidence, "Check the factor in that sum.", scaled(factor))
+
+
+def embeddings(scene: Scene) -> Iterator[Mistake]:
     for step in scene.named("add"):
         for term in step.operands if "mixed" not in step.origin and step.is_data else ():
             source = unmoved(term)
@@ -71,7 +150,7 @@ def operands(scene: Scene) -> Iterator[Mistake]:
 
 def rearranged(scene: Scene) -> Iterator[Mistake]:
     """A sublayer's result in another order, as when windows are put back wrongly."""
-    for step, skip, branch in _sums(scene):
+    for step, skip, branch, _ in scene.shared(_sums):
         if unmoved(scene.target) is step and scene.port.size == step.value.size > 16:
             ours = scene.port.reshape(step.shape)
             if close(

@@ -47,7 +47,15 @@ def rotation(scene: Scene) -> Iterator[Mistake]:
             ("It turns query and key twice.", both, replace(turn, angles=2 * turn.angles)),
         ):
             yield Mistake("rotary", evidence, fix, found.under(ours))
-        for order in _orders(2 * turn.angles.shape[-1], found.plain["key"].shape[-1]):
+        width, full = 2 * turn.angles.shape[-1], found.plain["key"].shape[-1]
+        if width < full:
+            channels = np.arange(full) if turn.channels is None else turn.channels
+            is_first = channels[0] == 0
+            ends = ("last", "first") if is_first else ("first", "last")
+            evidence = f"It turns the {ends[0]} {width} channels of a head, not the {ends[1]}."
+            moved = replace(turn, channels=(channels + (-width if is_first else width)) % full)
+            yield Mistake("rotary", evidence, f"Turn the {ends[1]} {width}.", found.under(moved))
+        for order in _orders(width, full):
             evidence = "Its query and key rows are stored for another pairing than it turns."
             changes = attention.changed(**{n: turn(x[..., order]) for n, x in found.plain.items()})
             yield Mistake("rotary", evidence, "Undo that order of rows when loading.", changes)

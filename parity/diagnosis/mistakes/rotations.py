@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from parity.diagnosis.mistakes.attention import Attention, attentions
-from parity.diagnosis.mistakes.common import close, is_positional, like
+from parity.diagnosis.mistakes.common import close, is_float, is_positional, like
 from parity.diagnosis.scene import Scene
 from parity.records import Array
 from parity.steps import Changes
@@ -31,8 +31,15 @@ class Turn:
     table: str | None = None
     """How the angles are spread over the channels, if not as ``style`` pairs those."""
     signs: tuple[int, int] = (-1, 1)
+    channels: Array | None = None
+    """A head's, with the turned ones first and as their projection gave them, if not so already."""
 
     def __call__(self, x: Array) -> Array:
+        if self.channels is None or len(self.channels) != x.shape[-1]:
+            return self._turned(x)
+        return self._turned(x[..., self.channels])[..., np.argsort(self.channels)]
+
+    def _turned(self, x: Array) -> Array:
         width = 2 * self.angles.shape[-1]
         angles = np.empty((*self.angles.shape[:-1], width), np.float64)
         for side in _sides(self.table or self.style, width):
@@ -86,16 +93,30 @@ def _rotation(scene: Scene, attention: Attention) -> Rotation | None:
     moved = np.flatnonzero((before != after).any((0, 1, 2)))
     if not moved.size or before.shape[2] != plain["key"].shape[2]:
         return None
-    least = (int(moved[-1]) + 2) // 2 * 2
-    for width in dict.fromkeys((least, before.shape[-1] // 2 * 2)):
+    start, full = int(moved[0]), before.shape[-1]
+    for width in dict.fromkeys(((int(moved[-1]) - start + 2) // 2 * 2, (full - start) // 2 * 2)):
+        channels = np.roll(np.arange(full), -start)
+        if _is_dealt(scene, attention, still, channels[:width]):
+            channels[:width] = channels[:width].reshape(2, -1).T.ravel()
+        is_plain = (channels == np.arange(full)).all()
         for style in STYLES:
-            first, second = _sides(style, width)
+            first, second = (channels[side] for side in _sides(style, width))
             old, new = (
                 x[..., first] + 1j * x[..., second].astype(np.float64) for x in (before, after)
             )
             change = (new * old.conj()).sum(1, keepdims=True)
-            gain = np.abs(change).sum() / (np.abs(old) ** 2).sum()
-            turn = Turn(np.angle(change), float(gain), style)
+            gain = float(np.abs(change).sum() / (np.abs(old) ** 2).sum())
+            turn = Turn(np.angle(change), gain, style, channels=None if is_plain else channels)
             if close(turn(before), after, 1e-4):
                 return Rotation(attention, plain, turn)
     return None
+
+
+def _is_dealt(scene: Scene, attention: Attention, still: Changes, turned: Array) -> bool:
+    """Whether the reference deals neighbouring channels out into halves as it turns them."""
+    query = attention.parts["query"]
+    sources = (s for s in query.upstream() if s.name in ("known", "input", "linear") and s.is_data)
+    numbered = {s: like(np.arange(s.shape[-1]), s) for s in sources if is_float(s) and s.shape}
+    places = attention.part("query", scene.under({**still, **numbered}, query))[0, 0, 0, turned]
+    dealt = np.arange(len(turned)).reshape(-1, 2).T.ravel()
+    return len(turned) > 2 and np.array_equal(places.argsort().argsort(), dealt)

@@ -85,7 +85,10 @@ def _transposition(how: str, changes: dict[Step, Array]) -> Mistake:
     names = " and ".join(short(*map(_name, changes)))
     fix = "Load its transpose. nn.Dense and Linear hold (out, in); GPT-2's Conv1D, (in, out)."
     if next(iter(changes)).value.ndim > 2 and how != "transposed":
-        fix = "Load it as (out, in, height, width), which both frameworks use."
+        fix = (
+            "Load it in the reference's order. Both frameworks hold a kernel as (out, in, height, "
+            "width), and a transposed convolution's as (in, out, height, width)."
+        )
     return Mistake("weight-transposed", f"It holds the reference's {names} {how}.", fix, changes)
 
 
