@@ -91,7 +91,7 @@ class Heads:
         return step.share < 1 and not is_plain and step.heads in {1, *self.counts}
 
     def _cuts(self, step: Part, rows: int, taken: int) -> bool:
-        is_attention = step.of > 2 and rows in self.fused
+        is_attention = rows > step.of > 2 and rows in self.fused
         return self._has_groups(step.groups) and (not is_attention or taken in self.fused[rows])
 
 

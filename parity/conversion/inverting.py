@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from itertools import accumulate
 
 from parity.conversion.applying import Undone, made
 from parity.conversion.tensors import Tensor, Tensors, main_dtype, numbers, rounded, same_bits
@@ -22,15 +23,18 @@ def restored(sources: Mapping[str, Source], port: Tensors) -> dict[str, Tensor]:
     Most rules turn into a rule for the way back, which streams. `Reversal` takes the others.
     """
     reversal = _reversal(sources, port)
-    tensors = {}
+    tensors, held = {}, defaultdict(list)
+    for holder, source in sources.items():
+        for name, piece in _pieces(holder, source):
+            held[name].append(piece)
     for name, holders in reversal.holders.items():
-        pieces = [piece for holder in holders for piece in _pieces(name, holder, sources[holder])]
+        pieces = held[name]
         dtype = main_dtype(port[holder] for holder in holders)
         if not any(isinstance(step, Part) for _, steps in pieces for step in steps):
             copies = [Source((cut.then(*_undone(steps)),)) for cut, steps in pieces]
             tensors[name] = _agreed(name, copies, port, dtype)
-        elif join := _rejoined(pieces):
-            tensors[name] = made(join, port, dtype)
+        elif joined := _rejoined(name, pieces, port, dtype):
+            tensors[name] = joined
         else:
             array = rounded(reversal.restore(name), dtype)
             tensors[name] = Tensor(dtype, array.shape, array.view)
@@ -45,11 +49,11 @@ def _reversal(sources: Mapping[str, Source], port: Tensors) -> Reversal:
     return Reversal(sources, lambda path: numbers(port[path].read(), port[path].dtype))
 
 
-def _pieces(name: str, holder: str, source: Source) -> Iterator[Piece]:
-    cuts = source.cuts()
+def _pieces(holder: str, source: Source) -> Iterator[tuple[str, Piece]]:
+    cuts, back = source.cuts(), _undone(source.steps)
     for part, cut in cuts:
-        if isinstance(part, Term) and part.name == name:
-            yield Term(holder, (*_undone(source.steps), cut) if cuts[1:] else ()), part.steps
+        if isinstance(part, Term):
+            yield part.name, (Term(holder, (*back, cut) if cuts[1:] else ()), part.steps)
 
 
 def _undone(steps: tuple[Step, ...]) -> tuple[Step, ...]:
@@ -68,19 +72,29 @@ def _agreed(name: str, copies: list[Source], port: Tensors, dtype: str) -> Tenso
     return first
 
 
-def _rejoined(pieces: list[Piece]) -> Source | None:
-    """The join that undoes a split, if the pieces are the parts of one split, each once."""
-    splits, parts = set(), []
+def _rejoined(name: str, pieces: list[Piece], port: Tensors, dtype: str) -> Tensor | None:
+    """If the pieces are the parts of one split, each once. A part may have been split again."""
+    splits, shares = set(), defaultdict(list)
     for cut, steps in pieces:
         found = [(place, step) for place, step in enumerate(steps) if isinstance(step, Part)]
-        if len(found) != 1:
+        if not found:
             return None
-        ((place, part),) = found
-        splits.add((steps[:place], replace(part, index=0, span=1)))
-        parts.append((part.index, part.span, cut.then(*_undone(steps[place + 1 :]))))
-    starts, spans, terms = zip(*sorted(parts, key=lambda part: part[0]), strict=True)
-    before, split = splits.pop()
-    ends = [start + span for start, span in zip(starts, spans, strict=True)]
-    if splits or len(terms) < 2 or [0, *ends] != [*starts, split.of]:
+        place, part = found[0]
+        splits.add((steps[:place], part.of, part.groups))
+        shares[part.index, part.span].append((cut, steps[place + 1 :]))
+    starts, spans = zip(*sorted(shares), strict=True)
+    before, of, groups = splits.pop()
+    if splits or len(shares) < 2 or [0, *accumulate(spans)] != [*starts, of]:
         return None
-    return Source(terms, split.groups, spans, _undone(before))
+    terms, tensors = [], dict[str, Tensor]()
+    for share, inner in sorted(shares.items()):
+        (cut, steps), *others = inner
+        if not others and not any(isinstance(step, Part) for step in steps):
+            terms.append(cut.then(*_undone(steps)))
+            tensors[cut.name] = port[cut.name]
+        elif whole := _rejoined(name, inner, port, dtype):
+            terms.append(Term(f"part {share[0]} of {name}"))
+            tensors[terms[-1].name] = whole
+        else:
+            return None
+    return made(Source(tuple(terms), groups, spans, _undone(before)), tensors, dtype)

@@ -82,8 +82,9 @@ def _joinable(pieces: list[Piece]) -> Iterator[tuple[Piece, ...]]:
         if use.role == "matrix":
             ties += [name, ("parent", name.rsplit(".", 2)[0])]
             ties += [tie for given in use.inputs[:1] for tie in (given, (given, pattern_of(name)))]
+            ties += [("experts", use.upstream)] * use.is_shared
         for tie in ties:
-            families[tie, piece.shape[1:]].append(piece)
+            families[tie, piece.shape[1:], use.is_shared].append(piece)
     for family in [family for family in families.values() if len(family) > 1]:
         yield tuple(family)
         for size in range(2, _MOST_JOINED + 1):

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from parity.capture.inputs import Feed
 from parity.matching.checks import Checker
 from parity.matching.decisions import Decision, Habits
+from parity.matching.experts import Experts
 from parity.matching.names import across_layers
 from parity.matching.ranking import Ranking, Taken
 from parity.matching.uses import Landmark
@@ -30,6 +31,7 @@ class Course:
     forced: dict[Entry, Source]
     ranking: Ranking
     checker: Checker
+    experts: Experts
     habits: Habits = field(default_factory=dict)
     conceded: set[Place] = field(default_factory=set)
     """Where no choice gives the reference's tensor."""
@@ -38,11 +40,11 @@ class Course:
 
     def __post_init__(self) -> None:
         self.held: dict[Node, list[Entry]] = defaultdict(list)
-        for entry in self.port.entries:
+        for entry in self.experts.ours.entries:
             for node in entry.owners:
                 self.held[node].append(entry)
         self.general = {
-            **across_layers(entry.name for entry in self.port.entries),
+            **across_layers(entry.name for entry in self.experts.ours.entries),
             **across_layers(node.path for node in self.port.parts),
         }
         """The port's weight names and paths, without their layers' numbers."""

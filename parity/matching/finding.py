@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Collection
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from parity.capture.inputs import Feed
@@ -12,6 +13,7 @@ from parity.frameworks.stand_ins import running_dtype
 from parity.matching.blocks import is_tidier, out_of_order
 from parity.matching.checks import Checker
 from parity.matching.course import Course
+from parity.matching.experts import Experts
 from parity.matching.leftovers import skipped_layers
 from parity.matching.names import are_namesakes, in_torch
 from parity.matching.probes import probe_weights, varied
@@ -38,27 +40,33 @@ def find_sources(
     channels = {length for entry in reference.entries for length in entry.shape}
     padding = Padding(feed.named_arrays(reference), channels)
     with reference.holding(probe_weights(reference)) as probed:
-        surveyed = survey(probed, feed, padding)
-        if surveyed.is_idle:
-            feed = varied(feed, surveyed.tables)
-            surveyed = survey(probed, feed, padding)
+        experts = Experts(port.entries, probed.entries, forced)
+        surveyed = survey(probed, feed, padding, experts.theirs)
+        if surveyed.is_idle or surveyed.serial:
+            feed = varied(feed, surveyed.tables) if surveyed.is_idle else feed
+            experts = Experts(port.entries, probed.entries, forced, surveyed.serial)
+            surveyed = survey(probed, feed, padding, experts.theirs)
         probes = {entry.name: probed.to_numpy(tensor) for entry, tensor in probed.entries.items()}
-    twins = namesakes(port.entries, probed.entries)
+    ours, theirs = experts.ours.entries, experts.theirs.entries
+    forced = {entry: rule for entry, rule in forced.items() if entry not in experts.ours.places}
+    twins = namesakes(ours, theirs)
     pinned = twins if keep_names else {}
-    ranking = Ranking(surveyed, port.entries, probed.entries, pinned)
+    ranking = Ranking(surveyed, experts, pinned)
     port.dtype = port.dtype and running_dtype(port, port.dtype)
     checker = Checker(surveyed, port)
-    walk = search(Course(port, feed, probes, forced, ranking, checker))
+    walk = search(Course(port, feed, probes, forced, ranking, checker, experts))
     if walk.loader.progress.doubts and out_of_order(walk.sources(), surveyed):
-        strict = Ranking(surveyed, port.entries, probed.entries, pinned, in_order=True)
-        again = search(Course(port, feed, probes, forced, strict, checker))
+        strict = Ranking(surveyed, experts, pinned, in_order=True)
+        again = search(Course(port, feed, probes, forced, strict, checker, experts))
         if not again.error and is_tidier(again.sources(), walk.sources(), surveyed):
             walk, ranking = again, strict
     sources = walk.sources() | forced
-    skipped = skipped_layers(port.entries, probed.entries, sources)
+    skipped = skipped_layers(ours, theirs, sources)
     if any(sources.get(entry, source) != source for entry, source in skipped.items()):
-        walk = search(Course(port, feed, probes, skipped | forced, ranking, checker))
-    return settle(port.entries, probed.entries, surveyed, walk, forced, skipped, twins)
+        walk = search(Course(port, feed, probes, skipped | forced, ranking, checker, experts))
+    found = settle(ours, theirs, surveyed, walk, forced, skipped, twins)
+    sources = {e: experts.spread(e, found.sources[experts.ours.sample(e)]) for e in port.entries}
+    return replace(found, sources=sources)
 
 
 def namesakes(ours: Collection[Entry], theirs: Collection[Entry]) -> dict[Entry, str]:

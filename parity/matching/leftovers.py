@@ -117,7 +117,7 @@ class Leftovers:
         self._free = [other for other in self._free if other.name not in source.names]
 
     def _extend_rules(self) -> None:
-        """Experts that no token reached are numbered as the others are."""
+        """Branches that the input never took are numbered as the others are."""
         known = {entry.name: source for entry, source in self._sources.items() if source.names}
         left, free = {entry.name: entry for entry in self._left}, {e.name for e in self._free}
         rules = WeightMapping(generalise(known, ()) if left else {})

@@ -67,6 +67,8 @@ class Loader:
         for entry in (
             matrices if len(matrices) == 1 == len(entries) - self._biases(node) else entries
         ):
+            if course.experts.ours.count(entry.name):
+                continue  # each side may give an expert other rows
             if entry in self.loads:
                 again += course.ranking.next_uses(self.loads[entry].source, taken)
             elif entry in course.forced:
@@ -82,17 +84,20 @@ class Loader:
             taken = self.progress.taken.including(bundle, is_reached)
             self.progress = replace(self.progress, taken=taken)
 
-    def supply(self, entry: Entry, reader: Reader) -> Array:
+    def supply(self, held: Entry, reader: Reader) -> Array:
         course = self._course
+        if (entry := course.experts.ours.sample(held)).name in course.experts.ours.crews:
+            cell = entry.owners[0] if reader.node in held.owners else reader.node
+            reader = Reader(reader.stack, cell, {})
         matrices = list(filter(is_matrix, course.held[entry.owners[0]]))
         # A bias is laid out as its matrix is, whichever the code reads first.
         first = matrices if role_of(entry) == "bias" and len(matrices) == 1 else []
         for wanted in (*first, entry):
             if wanted not in self.loads:
                 self._load(wanted, reader)
-        source = self.loads[entry].source
+        source = course.experts.spread(held, self.loads[entry].source)
         if source == KEEP:
-            return course.port.own_values(entry).copy()
+            return course.port.own_values(held).copy()
         return contiguous(source.make(course.probes.__getitem__))
 
     def _biases(self, node: Node) -> int:
@@ -133,7 +138,8 @@ class Loader:
     def _clues(self, entry: Entry, reader: Reader) -> Clues:
         cell, clues = reader.node, Clues()
         if not entry.trainable or not (is_matrix(entry) or role_of(entry)):
-            own = self._course.port.own_values(entry).astype(float)
+            crew = self._course.experts.ours.crews.get(entry.name)
+            own = self._course.port.own_values(crew.members[0] if crew else entry).astype(float)
             clues = Clues(
                 hint="gain" if own.min() > 0 else None if own.any() else "bias",
                 is_computed=not entry.trainable and own.min() < own.max(),

@@ -15,6 +15,7 @@ from parity.matching.arranging import bias_for, followed_by
 from parity.matching.bundles import Bundle, Bundles
 from parity.matching.closeness import Activation
 from parity.matching.decisions import Option
+from parity.matching.experts import Experts
 from parity.matching.names import Role, across_layers, unlikeness, vector_role
 from parity.matching.roles import is_matrix, is_wide, role_of
 from parity.matching.shapes import fits, squeezed
@@ -93,18 +94,18 @@ class Ranking:
     def __init__(
         self,
         survey: Survey,
-        ours: Collection[Entry],
-        theirs: Collection[Entry],
+        experts: Experts,
         pinned: Mapping[Entry, str],
         in_order: bool = False,
     ) -> None:
         """``in_order`` offers only the matrices that come next, whatever a cell's input is like."""
         self._in_order = in_order
         self._survey = survey
-        self._ties = Ties(ours)
+        self._ties = Ties(experts.ours.entries)
+        self._suits = experts.suits
         self._pinned = pinned
         self._bundles = Bundles(survey)
-        self._shapes = {entry.name: entry.shape for entry in theirs}
+        self._shapes = {entry.name: entry.shape for entry in experts.theirs.entries}
         self._general = across_layers(self._shapes)
         self._pieces: dict[str, list[Piece]] = defaultdict(list)
         self._gains: dict[Node, int] = defaultdict(int)
@@ -123,7 +124,12 @@ class Ranking:
         pin, rank = self._pinned.get(entry), 0
         for chain in self._bundles.fitting(entry.shape):
             for bundle in chain:
-                if bundle.bits & taken.pieces or (pin and bundle.pieces[0].term.name != pin):
+                name = bundle.pieces[0].term.name
+                if (
+                    bundle.bits & taken.pieces
+                    or (pin and name != pin)
+                    or not self._suits(entry, name)
+                ):
                     continue
                 skipped = (bundle.upstream & matrices).bit_count()
                 if skipped > 3 and len(found) >= _MOST_BUNDLES:
@@ -233,6 +239,8 @@ class Ranking:
             if not (due.source and ways) or (clues.is_simple and not together and role != "bias"):
                 continue
             if clues.is_simple and not together and (clues.is_standard or clues.mate):
+                continue
+            if not self._suits(entry, due.source.names[0]):
                 continue
             source = followed_by(due.source, ways[0].steps)
             if self._pinned.get(entry, source.names[0]) in source.names:

@@ -15,7 +15,7 @@ from parity.matching.exchanges import undo_exchanges
 from parity.matching.leftovers import CLEARLY_NEARER, Leftovers
 from parity.matching.names import across_layers, is_same_name, projection, unlikeness
 from parity.matching.roles import is_matrix, role_of
-from parity.matching.shapes import fits
+from parity.matching.shapes import fits, squeezed
 from parity.matching.uses import Survey
 from parity.matching.walk import Walk
 from parity.migration.mapping import DIFFERS
@@ -126,7 +126,7 @@ def settle(
 def _by_name_alone(
     ours: Iterable[Entry], theirs: Collection[Entry], sources: Mapping[Entry, Source]
 ) -> dict[Entry, Source]:
-    """The port read these, and no layout of the search fits: stacked experts, say."""
+    """The port read these, and no layout of the search fits."""
     read = {name for source in sources.values() for name in source.names}
     return {
         entry: Source((Term(other.name),))
@@ -156,7 +156,9 @@ def _task_head(
     taken, kinds = walk.loader.progress.taken, across_layers(entry.name for entry in sources)
     loaded = {kinds[entry.name] for entry in sources if sources[entry].names}
     theirs = any(
-        use.role == "matrix" and not use.bit & (taken.uses | taken.passed) for use in survey.uses
+        (use.role == "matrix" or (use.entry.trainable and len(squeezed(use.entry.shape)) > 2))
+        and not use.bit & (taken.uses | taken.passed)
+        for use in survey.uses
     )
     is_layer = any(
         kinds[entry.name] in loaded and kinds[entry.name].count(".") > 1 for entry in tail

@@ -16,8 +16,10 @@ from parity.capture.masks import Padding, is_mask
 from parity.frameworks.adapter import Arguments
 from parity.matching.attention import PRODUCTS, SCALING, AttentionWatcher, Flow
 from parity.matching.closeness import Activation
+from parity.matching.experts import Side, is_named_expert
 from parity.matching.fusion import Slices
 from parity.matching.names import Role, vector_role
+from parity.matching.roles import is_wide
 from parity.matching.shapes import squeezed
 from parity.matching.uses import Landmark, Piece, Survey, Use, union
 from parity.migration.operations import Part, Squeeze, Transpose
@@ -29,7 +31,8 @@ if TYPE_CHECKING:
 
 _ROWS_OUT = {"linear", "lstm", "gru", "rnn_tanh", "rnn_relu", "lstm_cell", "gru_cell"}
 _ROWS_OUT |= {"multi_head_attention_forward"}
-_UNORIENTED = {"einsum", "tensordot", "bilinear", "grouped_mm"}
+_GROUPED = {"grouped_mm", "grouped_mm_fallback"}
+_UNORIENTED = {"einsum", "tensordot", "bilinear", *_GROUPED}
 _MULTIPLYING = PRODUCTS | _ROWS_OUT | _UNORIENTED
 _SLICING = {"getitem", "split", "chunk", "unbind", "narrow", "select", "tensor_split"}
 _COPYING = {"clone", "contiguous", "detach", "dropout", "float", "reshape", "to", "type_as"}
@@ -39,9 +42,9 @@ _ADDING = {"add", "radd", "iadd"}
 _MOST_ALIKE = 4
 
 
-def survey(reference: TorchAdapter, feed: Feed, padding: Padding) -> Survey:
+def survey(reference: TorchAdapter, feed: Feed, padding: Padding, experts: Side) -> Survey:
     arguments = feed.for_model(reference)
-    tracer = _Tracer(reference, padding, arguments)
+    tracer = _Tracer(reference, padding, arguments, experts)
     with reference.operators(tracer.operator, attributes=True):
         result = reference.run(arguments, tracer)
     return tracer.finish(result)
@@ -51,8 +54,32 @@ def _multiplies(name: str) -> bool:
     return name.startswith("conv") or name in _MULTIPLYING
 
 
+def _has_outputs_last(name: str, view: Any, is_last: bool) -> bool:
+    """In the weight's memory. ``is_last``: it is the product's last operand."""
+    outputs = -1 if name != "linear" and is_last != (name == "rmatmul") else -2
+    return bool(view.stride()[outputs] == 1 and view.shape[outputs] > 1)
+
+
+def _of_experts(
+    name: str, sample: Entry, role: Role | None, view: Any, is_last: bool, result: Any
+) -> tuple[Term, Shape, bool]:
+    """As `_Tracer._term`, for an operator that may have one expert's weight, some, or all."""
+    term, shape = Term(sample.name), sample.shape
+    if role != "matrix" or len(shape) != 2 or view.ndim < 2:
+        return term, shape, True
+    oriented = name in PRODUCTS | _GROUPED | {"linear"}
+    is_turned = result.shape[-1:] == shape[1:] != shape[:1]
+    if _has_outputs_last(name, view, is_last) if oriented else is_turned:
+        return term.then(Transpose()), shape[::-1], oriented
+    return term, shape, oriented
+
+
 class _Tracer:
-    def __init__(self, reference: TorchAdapter, padding: Padding, arguments: Arguments) -> None:
+    def __init__(
+        self, reference: TorchAdapter, padding: Padding, arguments: Arguments, experts: Side
+    ) -> None:
+        self._crews = experts.crews
+        self._shared: dict[Term, Use] = {}
         self._given = trees.leaves(arguments, reference.tensor_type)
         self._reference = reference
         self._padding = padding
@@ -64,7 +91,7 @@ class _Tracer:
         self._activations_by_kind: dict[tuple[int, Shape], list[Activation]] = defaultdict(list)
         self._valued = 0
         for entry, tensor in reference.entries.items():
-            self._set(tensor, Flow(weight=entry))
+            self._set(tensor, Flow(weight=experts.sample(entry)))
 
     def enter(self, node: Node, arguments: Arguments) -> Arguments:
         with self._reference.unheard():
@@ -85,7 +112,7 @@ class _Tracer:
             return
         tensors = self._tensors(arguments)[: 1 if name in _LIKE else None]
         flows = [self._flow(tensor) for tensor in tensors]
-        if len(flows) == 1 and flows[0].weight:
+        if flows and flows[0].weight and (len(flows) == 1 or self._picks_experts(tensors)):
             for tensor in results:
                 self._set(tensor, flows[0])
             return
@@ -142,6 +169,12 @@ class _Tracer:
                 count += 1
         return self._survey
 
+    def _picks_experts(self, tensors: list[Any]) -> bool:
+        """Whether the operator only indexes a stack."""
+        entry = self._flow(tensors[0]).weight
+        is_stack = entry and entry.name in self._crews and self._crews[entry.name].is_stack
+        return bool(is_stack) and not any(t.is_floating_point() for t in tensors[1:])
+
     def _computed(self, tensors: list[Any]) -> dict[Use, Any]:
         """The matrices that were made of several weights, by the weight that gave its shape."""
         found = {}
@@ -172,22 +205,33 @@ class _Tracer:
             if self._reference.place_in(others[0], ids):
                 self._survey.tables[slot] = weights[0][1].shape[0]
         convolves, multiplies = name.startswith("conv"), _multiplies(name)
-        inputs = [] if flow.is_static else self._activations(others)
+        is_shared = bool(weights) and all(entry.name in self._crews for _, entry in weights)
+        has_inputs = not (flow.is_static or is_shared)
+        inputs = self._activations(others) if has_inputs else []
         for activation in inputs if convolves or name == "batch_norm" else ():
             activation.channels_last = False
-        for given, _ in () if flow.is_static else reversed(self._open):
+        for given, _ in reversed(self._open) if has_inputs else ():
             if len(given) == 1 and given[0].upstream == upstream and given[0] not in inputs:
                 inputs.append(given[0])
-        made = self._open[-1][1]
         uses = list(computed)
         for matrix, tensor in computed.items():
             self._promote(matrix, tensor, upstream, inputs)
         for tensor, entry in weights:
-            role = self._role(name, entry, tensor.ndim > 1 and multiplies, uses)
-            term, shape, oriented = self._term(name, entry, role, tensor, tensor is tensors[-1])
+            if entry.name in self._crews:
+                role = self._role(name, entry, is_wide(entry) and multiplies, uses)
+                is_last = tensor is tensors[-1] or name in _GROUPED
+                term, shape, oriented = _of_experts(name, entry, role, tensor, is_last, result)
+                made = self._shared
+                if term in made and made[term].bit & upstream and not is_named_expert(entry):
+                    self._survey.serial.add(entry.name)
+            else:
+                role = self._role(name, entry, tensor.ndim > 1 and multiplies, uses)
+                term, shape, oriented = self._term(name, entry, role, tensor, tensor is tensors[-1])
+                made = self._open[-1][1]
             if term not in made:
                 bit = 1 << len(self._survey.uses)
                 made[term] = Use(entry, term, shape, role, bit, upstream, inputs, oriented)
+                made[term].is_shared = made is self._shared
                 self._survey.uses.append(made[term])
             uses.append(made[term])
         bits = union(use.bit for use in uses)
@@ -198,7 +242,9 @@ class _Tracer:
             self._valued |= flow.nearest
             flow.nearest, flow.head = union(use.bit for use in matrices), 0
         elif name in _ADDING and others and (origin := self._flow(others[0]).origin):
-            matrices = [origin[0]] if origin[1] is others[0] else []
+            matrices = (
+                [origin[0]] if origin[1] is others[0] or (is_shared and origin[0].is_shared) else []
+            )
         biases = [use for use in uses if use.role == "bias"]
         for matrix, bias in zip(matrices, biases, strict=False):
             if squeezed(bias.shape) == squeezed(matrix.shape[:1]):
@@ -207,7 +253,8 @@ class _Tracer:
                 self._survey.biases[matrix.entry.name] = whole
                 bias.follows = True
         flow.nearest |= union(use.bit for use in uses if not use.follows)
-        axis = 1 if convolves else -1
+        is_column = is_shared and result.ndim > 2 and result.shape[-1] == 1
+        axis = 1 if convolves else -2 if is_column else -1
         if len(matrices) == 1 and result.ndim and result.shape[axis] == matrices[0].shape[0]:
             flow.origin = (matrices[0], result, axis)
 
@@ -246,13 +293,12 @@ class _Tracer:
             if rows == 1 and len(shape) > view.ndim:
                 term, shape = term.then(Squeeze((0,))), shape[1:]
         if role == "matrix" and len(shape) == 2 and name in PRODUCTS | {"linear"}:
-            outputs = -1 if name in PRODUCTS and is_last != (name == "rmatmul") else -2
-            if strides[outputs] == 1 and view.shape[outputs] > 1:
-                return term.then(Transpose()), shape[::-1], True
+            is_turned = _has_outputs_last(name, view, is_last)
+            return (term.then(Transpose()), shape[::-1], True) if is_turned else (term, shape, True)
         return term, shape, name not in _UNORIENTED
 
     def _watch_reshaping(self, name: str, tensor: Any, use: Use, whole: Any, axis: int) -> None:
-        if name in _SLICING:
+        if name in _SLICING and whole.numel():
             if use not in self._slices:
                 self._slices[use] = Slices.of(self._reference.to_numpy(whole), axis)
             self._slices[use].add(self._reference.to_numpy(tensor))

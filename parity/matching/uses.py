@@ -51,6 +51,8 @@ class Use:
     """Whether the operator told which axis holds the outputs."""
     follows: bool = False
     """Whether it is the bias of a matrix."""
+    is_shared: bool = False
+    """It stands for that of every expert, and so has no inputs of its own."""
     attention: Attention | None = None
     lengths: set[int] = field(default_factory=set)
     """Of the axes that its result is reshaped into. Head counts are among them."""
@@ -96,6 +98,8 @@ class Survey:
     """For each input of ids, the rows of the table that it indexes."""
     is_idle: bool | None = None
     """Whether the first attention had nothing to choose between."""
+    serial: set[str] = field(default_factory=set)
+    """The samples of supposed experts, of which one was seen to depend on another."""
     results: dict[int, list[Landmark]] = field(default_factory=lambda: defaultdict(list))
     """Every operator's result, by size and in the order of magnitude."""
 

@@ -148,7 +148,7 @@ class Walk:
         return isinstance(argument, (self._course.port.tensor_type, *_PLAIN))
 
     def _supply(self, entry: Entry) -> Array:
-        if entry not in self.loader.loads:
+        if self._course.experts.ours.sample(entry) not in self.loader.loads:
             self._restart = None
         frame = self._stack[-1] if self._stack else None
         stack = tuple(frame.index for frame in self._stack)

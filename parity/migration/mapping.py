@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -162,12 +163,16 @@ def _expand(rules: Mapping[str, Source], names: Iterable[str]) -> dict[str, Sour
     """Where several rules match a name, the one with the fewest variables holds."""
     general = [(template(key), rule) for key, rule in rules.items() if template(key).variables]
     general.sort(key=lambda entry: len(entry[0].variables))
-    sources = {}
+    by_ending = defaultdict(list)  # a stack has a rule for each expert
+    for rank, (key, rule) in enumerate(general):
+        by_ending[key.ending].append((rank, key, rule))
+    lengths, sources = set(map(len, by_ending)), {}
     for name in names:
         if name in rules:
             sources[name] = rules[name]
             continue
-        for key, rule in general:
+        endings = {name[len(name) - length :] for length in lengths}
+        for _, key, rule in sorted(fit for end in endings for fit in by_ending.get(end, ())):
             if values := key.match(name):
                 sources[name] = rule.renamed(lambda n, v=values: template(n).fill(v))  # type: ignore[misc]
                 break

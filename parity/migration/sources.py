@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -94,9 +95,10 @@ class Source:
     def cuts(self) -> list[tuple[Term | Fill, Part]]:
         """Each part, with the step that takes it out of the joined rows."""
         shares = self.shares or (1,) * len(self.parts)
+        *starts, total = accumulate(shares, initial=0)
         return [
-            (part, Part(sum(shares[:place]), sum(shares), shares[place], self.groups))
-            for place, part in enumerate(self.parts)
+            (part, Part(start, total, share, self.groups))
+            for part, start, share in zip(self.parts, starts, shares, strict=True)
         ]
 
     def _join(self, arrays: dict[int, Array]) -> Array:

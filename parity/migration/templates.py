@@ -22,7 +22,7 @@ class Template:
 
     def __init__(self, text: str) -> None:
         pieces = _BRACES.split(text)
-        self._texts = pieces[::2]
+        self._texts, self.ending = pieces[::2], pieces[-1]
         sums = [_SUM.fullmatch(piece.replace(" ", "")) for piece in pieces[1::2]]
         self._sums = [(int(s[1] or 1), s[2], int(s[3] or 0)) for s in sums if s]
         if len(self._sums) < len(sums) or re.search(r"[{}*]", "".join(self._texts)):
