@@ -51,6 +51,8 @@ FAULTS = [
         ("padding spills through a convolution", "unmasked", "padding", "reaches real ones"),
         ("direct term left out", "no direct term", "wiring", "with the reference's direct"),
         ("shared expert left out", "no shared", "wiring", "the reference's shared"),
+        ("routing weights renormalised", "renormalised", "scale", "add up to 1"),
+        ("routing weights not applied", "unweighted", "scale", "the reference weighs them"),
         ("three heads for five, with their scale", "heads", "head-layout", "Use 5 heads of 6"),
         ("last token for the marked one", "last", "wiring", "takes the last token"),
     ),

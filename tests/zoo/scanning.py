@@ -18,12 +18,14 @@ class Reference(tnn.Module):
         self.words, self.into = tnn.Embedding(91, 30), tnn.Linear(30, 30)
         self.conv, self.direct = tnn.Conv1d(30, 30, 3, padding=2), tnn.Parameter(torch.ones(30))
         self.expert, self.shared = tnn.Linear(30, 30), tnn.Linear(30, 30)
+        self.router = tnn.Linear(30, 4)
         self.fused, self.out = tnn.Linear(30, 90), tnn.Linear(30, 30)
 
     def forward(self, input_ids, attention_mask):
         x = self.into(self.words(input_ids) * attention_mask[..., None])
         x = self.conv(x.mT)[..., : x.shape[1]].mT + x * self.direct
-        x = self.expert(x) + self.shared(x)
+        shares = self.router(x).softmax(-1).topk(2).values
+        x = self.expert(x) * shares[..., :1] + self.shared(x) * shares[..., 1:]
         heads = (y.unflatten(2, (5, 6)).transpose(1, 2) for y in self.fused(x).chunk(3, 2))
         x = F.scaled_dot_product_attention(*heads, attention_mask[:, None, None].bool())
         x = self.out(x.transpose(1, 2).flatten(2))
@@ -41,6 +43,7 @@ class Port(nn.Cell):
         self.through = ms.Parameter(ops.ones(30))
         put(self.through, source.direct)
         self.expert, self.common = dense(source.expert), dense(source.shared)
+        self.router = dense(source.router)
         self.fused, self.out = dense(source.fused), dense(source.out)
 
     def attend(self, x, mask):
@@ -59,7 +62,10 @@ class Port(nn.Cell):
         taps = (ops.dense(padded[:, n : n + x.shape[1]], self.kernel[..., n]) for n in range(3))
         mixed = sum(taps) + self.shift
         x = mixed if "no direct term" in faults else mixed + x * self.through
-        x = self.expert(x) + (0 if "no shared" in faults else self.common(x))
+        shares = ops.topk(ops.softmax(self.router(x)), 2)[0]
+        shares = shares / ops.sum(shares, -1, True) if "renormalised" in faults else shares
+        first, second = (1, 1) if "unweighted" in faults else shares.chunk(2, -1)
+        x = self.expert(x) * first + (0 if "no shared" in faults else self.common(x) * second)
         x = self.attend(x, attention_mask)
         if "last" in faults:
             return x[:, -1]

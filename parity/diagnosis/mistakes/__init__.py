@@ -67,6 +67,7 @@ DIAGNOSERS = (
     operators.reductions,
     arithmetic.dropout,
     terms.offset,
+    terms.shares,
     terms.misplaced,
     terms.joined,
     activations.one_too_many,

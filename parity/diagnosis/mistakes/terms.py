@@ -28,7 +28,7 @@ def described(noun: str, operand: Step, step: Step) -> str:
             name = module.kind.__name__ if name.isdigit() else name
             return f"the {noun} from the reference's {name}"
         if not operand.operands:
-            return f"a {noun}"
+            return f"one of the reference's {noun}s"
         operand = max(operand.operands, key=lambda o: (o.origin == {"weights"}, o.value.size))
 
 
@@ -79,6 +79,19 @@ def offset(scene: Scene) -> Iterator[Mistake]:
         evidence = f"It multiplies by {ours}; the reference, by {due}."
         changes = {step: step.again({factor: factor.value + (-1 if has_one else 1)})}
         yield Mistake(cause, evidence, f"Multiply by {due}.", changes)
+
+
+def shares(scene: Scene) -> Iterator[Mistake]:
+    """Weights that are a part of a distribution, as a router's for the experts that it picks."""
+    steps = (s for s in scene.shared(outside) if s.name in ("topk", "known") and s.is_data)
+    steps = (s for s in steps if is_float(s) and s.value.ndim > 1 and s.value.size)
+    for step in last(s for s in steps if 0 < s.value.min() <= s.value.max() <= 1):
+        evidence = "It makes the chosen weights add up to 1; the reference leaves them as they are."
+        fix = "Do not divide by their sum. For experts, follow the config's norm_topk_prob."
+        changes = {step: step.value / step.value.sum(-1, keepdims=True)}
+        yield Mistake("scale", evidence, fix, changes)
+        evidence = "It counts each chosen term in full; the reference weighs them."
+        yield Mistake("scale", evidence, "Multiply each by its weight.", {step: like(1, step)})
 
 
 def misplaced(scene: Scene) -> Iterator[Mistake]:
