@@ -343,3 +343,12 @@ def test_a_reference_that_writes_its_steps_out_is_read_too(theirs, ours, cause, 
     found = only(parity.compare(*sandwich(theirs, ours)))
     assert found.cause == cause, found.explanation
     assert words in found.evidence
+
+
+def test_a_pattern_names_the_axes_of_a_signal_whose_channels_come_first():
+    bump = np.zeros((16, 7), np.float32)
+    bump[3:6, 2] = 1, -2, 4
+    reference = module(lambda s, x: s.a(x).transpose(1, 2), a=tnn.Linear(16, 16))
+    port = cell(lambda s, x: s.a(x).swapaxes(1, 2) + ms.Tensor(bump), a=dense(reference.a))
+    evidence = only(parity.compare(reference, port, (X,))).evidence
+    assert "channels 3 to 5 of 16 and positions 2 of 7" in evidence
