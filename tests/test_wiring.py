@@ -81,7 +81,38 @@ def test_one_block_called_for_another():
 def test_an_activation_after_the_wrong_layer():
     reference, port = stacked(post_norm, porting(right))
     port.blocks[1].inner.work = lambda s, x: s.act(s.down(s.up(x)))
-    assert found(reference, port) == [("blocks.1.inner", "activation")]
+    (culprit,) = parity.compare(reference, port, (X,)).culprits
+    assert (culprit.path, culprit.fix[:19]) == ("blocks.1.inner", "Move the activation")
+
+
+def test_a_sublayer_that_is_never_called():
+    def pre_norm():
+        parts = {name: tnn.Linear(16, 16) for name in "ab"}
+        return module(lambda s, x: (y := x + s.a(x)) + s.b(y), **parts)
+
+    def work(s, x):
+        x = x + s.a(x)
+        return x if s.is_faulty else x + s.b(x)
+
+    models = stacked(pre_norm, lambda m, bad: Block(work, bad, a=dense(m.a), b=dense(m.b)))
+    assert [path for path, _ in found(*models)] == ["blocks.1"]
+
+
+def test_padding_that_is_not_zeroed_before_a_convolution():
+    def forward(s, x, attention_mask):
+        return s.c((s.f(x) * attention_mask[..., None]).swapaxes(1, 2)).swapaxes(1, 2)
+
+    reference = module(forward, f=tnn.Linear(16, 16), c=tnn.Conv1d(16, 16, 3, padding=1))
+    mixer = nn.Conv1d(16, 16, 3, pad_mode="pad", padding=1, has_bias=True)
+    put(mixer.weight, reference.c.weight[:, :, None])
+    put(mixer.bias, reference.c.bias)
+    port = cell(
+        lambda s, x, attention_mask: s.c(s.f(x).swapaxes(1, 2)).swapaxes(1, 2),
+        f=dense(reference.f),
+        c=mixer,
+    )
+    mask = (torch.arange(7) < torch.tensor([[7], [4], [2]])).long()
+    assert [c.path for c in parity.compare(reference, port, (X, mask)).culprits] == [""]
 
 
 def mixing():

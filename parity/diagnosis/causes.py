@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from functools import cached_property, partial
 
 import numpy as np
@@ -20,6 +21,7 @@ from parity.diagnosis.scene import Mistake, Scene
 from parity.errors import origin, summarise
 from parity.judging.blame import Fault
 from parity.judging.culprits import Charge, Diagnosis
+from parity.judging.echoes import has_stray_step
 from parity.judging.measure import measure
 from parity.records import Array, Node, Value, data
 from parity.runs.bench import Bench
@@ -80,6 +82,8 @@ class Causes:
         unknown = None
         for found in self._examinations(node, charge):
             if found and found.cause != "unknown":
+                if found.cause == "activation" and _has_moved_a_step(charge):
+                    found = replace(found, fix="Move the activation to where the reference has it.")
                 is_lacking = charge.weights and found.cause != "weight-swapped"
                 return loading.lone(charge, links, self._reference) if is_lacking else found
             unknown = unknown or found
@@ -254,6 +258,10 @@ class Causes:
     @property
     def _padding(self) -> dict[tuple[int, ...], Array]:
         return self._bench.padding.masks
+
+
+def _has_moved_a_step(charge: Charge) -> bool:
+    return any(fault.is_echo and has_stray_step(fault.culprit) for fault in charge.faults)
 
 
 def _name_of(value: Value, due: Value) -> str:

@@ -28,7 +28,8 @@ def skipped_modules(site: Site, bench: Bench, trace: Trace) -> Diagnosis | None:
     paired = {call for frame in trace.frames if frame.anchor for call in frame.anchor.calls}
     inside = [c for call in skipped for c in _weighted_in(call, bench)]
     paths = some(call.node.path for call in skipped)
-    if len(inside) > 1 and paired.issuperset(inside):
+    later = {c for f in trace.frames if f.anchor and f.start >= site.index for c in f.anchor.calls}
+    if len(inside) > 1 and later.issuperset(inside):
         evidence = f"It comes to the reference's {paths} too late."
         return Diagnosis("wiring", evidence, "Call the blocks in the reference's order.")
     if not skipped or paired.intersection(inside):

@@ -13,11 +13,13 @@ from parity.judging.routing import (
     is_unfinished_table,
     left_out_step,
     mask_lost,
+    owner_of_idle,
     unfinished,
     wrong_arguments,
 )
 from parity.judging.twins import Twins
 from parity.records import Call, Node, data
+from parity.result import DIFFERENT_BEHAVIOUR
 from parity.runs.bench import Bench
 from parity.runs.trace import Frame, Item, Mismatch, Site, Trace
 
@@ -76,7 +78,8 @@ class _Tracer:
         self.presumed: set[Site] = set()
         self.by_mask: set[Site] = set()
         self._skippers = {
-            site: left_out_step(site, site.failure.expected.value, trace)
+            site: owner_of_idle(site, bench.anchors, trace)
+            or left_out_step(site, site.failure.expected.value, trace)
             for site in trace.failures
             if site.failure and (site.item.maker is None or site.item.view)
         }
@@ -111,6 +114,7 @@ class _Tracer:
                 return maker, frame.inputs[0]
             expected = failure.expected.value
             is_misused = self._called_for_another(frame) or self._loaded_as_elsewhere(frame)
+            is_misused = is_misused or self._spreads_padding(frame, failure)
             if is_misused or wrong_arguments(frame, expected, self._trace):
                 return frame.parent, frame.inputs[0] if frame.inputs else None
             self.presumed.add(site)
@@ -188,6 +192,13 @@ class _Tracer:
         )
         usual = {_role(f.anchor.calls[0].node) for f in alike if f.anchor and _made_right(f)}
         return bool(usual) and usual == homes and _role(frame.anchor.calls[0].node) not in usual
+
+    def _spreads_padding(self, frame: Frame, failure: Mismatch) -> bool:
+        """A framework's convolution mixes in whatever its caller left at the hidden positions."""
+        if not frame.node.builtin or len(frame.inputs) != 1 or not failure.padded_samples_only:
+            return False
+        found = frame.inputs[0].item.own
+        return found is not None and found.hidden_error > DIFFERENT_BEHAVIOUR
 
     def _beside(self, item: Item, unverifiable: Collection[Item]) -> Item | None:
         """What an earlier part gave in place of its counterpart's result, as a router may."""

@@ -191,8 +191,10 @@ def _describe(fault: Fault, found: Measurement | None) -> str:
     sentence = f"{tensor} {how_far(found)}"
     view = site.item.view
     if view and view.value.maker and view.value.content != fault.mismatch.expected.value.content:
-        source = view.value.maker.node.path or "the model"
-        sentence += (
-            f"\nIt is the tensor that {source} computes in the reference; another belongs here."
-        )
+        source = view.value.maker
+        if source.node.path and view.value in source.outputs.values() and not source.operator:
+            sentence += (
+                f"\nIt is the tensor that {source.node.path} computes in the reference; another "
+                "belongs here."
+            )
     return sentence

@@ -33,14 +33,14 @@ def _follows_result(site: Site, earlier: Site, culprit: Frame, trace: Trace) -> 
     due = {value.content for call in culprit.counterparts for value in call.outputs.values()}
     returned = [result for result in culprit.outputs if result.item.is_data]
     is_settled = any(s.failure or (s.view and s.view.value.content in due) for s in returned)
-    if is_settled or not returned or not _has_stray_step(culprit):
+    if is_settled or not returned or not has_stray_step(culprit):
         return False
     taken = {given.item for given in site.item.maker.inputs} if site.item.maker else set()
     is_mended = any(later.anchored for later in trace.sites[culprit.end : site.index])
     return not is_mended or any(result.item in taken for result in returned)
 
 
-def _has_stray_step(frame: Frame) -> bool:
+def has_stray_step(frame: Frame) -> bool:
     """A part without weights made something that the reference does not have."""
     results = (site for child in frame.children if not child.span for site in child.outputs)
     return any(s.item.born == s.index and s.item.is_data and not s.view for s in results)

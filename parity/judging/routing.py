@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from parity.capture.probes import probe_indices
+from parity.pairing.anchors import Anchors
 from parity.pairing.siblings import role_of
 from parity.records import Call, Moments, Shape, Value, data
 from parity.runs.trace import Frame, Item, Mismatch, Site, Trace
@@ -45,6 +46,21 @@ def left_out_step(site: Site, expected: Value, trace: Trace) -> Frame:
         if is_layer or is_done or not delegates or not _could_have(inner, item, expected):
             return frame
     return chain[-1]
+
+
+def owner_of_idle(site: Site, anchors: Anchors, trace: Trace) -> Frame | None:
+    """Who never called the cell for the next layer on the way to the tensor that is due."""
+    found, due = site.item.view, site.view
+    if not found or not due:
+        return None
+    on_the_way = (c for c in anchors.weighted if found.value.time < c.start <= due.value.time)
+    holders = next(map(anchors.holders_of, on_the_way), [])
+    latest = {frame.node: frame for frame in trace.frames if frame.start <= site.index}
+    ran = {frame.node for frame in trace.frames}
+    owner = holders[0] if len(holders) == 1 and holders[0] not in ran else None
+    while owner and owner not in latest:
+        owner = owner.parent
+    return latest[owner] if owner and not owner.builtin else None
 
 
 def _is_idle(frame: Frame, expected: Value) -> bool:
