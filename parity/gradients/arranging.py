@@ -23,6 +23,8 @@ Read = Callable[[Weight], Array]
 
 _ELEMENTS = 2
 """In place of an axis: the lines are single elements."""
+_INNER = 3
+"""With the next: they are the rows, or the columns, of all the matrices in a stack."""
 _MOST_CHOICES = 27
 
 
@@ -86,24 +88,33 @@ def _relaid(weight: Weight, layout: Layout, read: Read) -> Array:
 def by_lines(mark: Fingerprint, others: Sequence[Fingerprint]) -> Iterator[Arrangement]:
     """Rows or columns, from one matrix or several, in any order."""
     weight = mark.weight
-    for axis in mark.axes:
-        wanted, sources = mark.lines[axis], []
+    for axis, (wanted, ordered) in _cuts(mark).items():
+        sources = []
         for other in others:
             shared = [
-                (count_shared(mark.sorted_lines[axis], other.sorted_lines[along]), along)
-                for along in other.axes
-                if other.weight.size * len(wanted) == weight.size * len(other.lines[along])
+                (count_shared(ordered, among), along, lines)
+                for along, (lines, among) in _cuts(other).items()
+                if other.weight.size * len(wanted) == weight.size * len(lines)
             ]
             if shared and max(shared)[0]:
-                sources.append((other, max(shared)[1]))
+                sources.append((other.weight, *max(shared)[1:]))
         if not sources:
             continue
-        places = find_lines(wanted, np.concatenate([other.lines[a] for other, a in sources]))
-        taken = _taken(places, [len(other.lines[along]) for other, along in sources])
-        parts = [Part(o.weight, a, t) for (o, a), t in zip(sources, taken, strict=True)]
-        ends = _gathered(parts, places, _values, [0, -1])
-        if np.array_equal(ends, _lines(_values(weight), axis)[:, [0, -1]]):
+        places = find_lines(wanted, np.concatenate([lines for _, _, lines in sources]))
+        taken = _taken(places, [len(lines) for _, _, lines in sources])
+        parts = [Part(w, along, t) for (w, along, _), t in zip(sources, taken, strict=True)]
+        # A line that is a whole matrix may have any order between its ends.
+        columns = slice(None) if mark.inner_lines or others[0].inner_lines else [0, -1]
+        found, own = _gathered(parts, places, _values, columns), _lines(_values(weight), axis)
+        if np.array_equal(found, own[..., columns].reshape(found.shape)):
             yield Arrangement(parts, partial(_joined, parts, places, axis, weight.shape), places)
+
+
+def _cuts(mark: Fingerprint) -> dict[int, tuple[Array, Array]]:
+    """By axis, the lines as they come, and sorted."""
+    inner = enumerate(mark.inner_lines, _INNER)
+    pairs = zip([*enumerate(mark.lines), *inner], mark.cuts, strict=False)
+    return {axis: (lines, ordered) for (axis, lines), (ordered, _) in pairs}
 
 
 def alongside(
@@ -114,9 +125,8 @@ def alongside(
     if places is None or len(places) != vector.size:
         return
     options: list[list[Weight | None]] = [
-        [*(w for w in siblings(part.weight) if w.size == len(part.taken) == max(w.shape)), None]
+        [*(w for w in siblings(part.weight) if _has_one_for_each_line(w, part)), None]
         for part in matrix.parts
-        if part.taken is not None
     ]
     for chosen in islice(product(*options), _MOST_CHOICES):
         pairs = list(zip(chosen, matrix.parts, strict=True))
@@ -125,6 +135,11 @@ def alongside(
         is_distinct = len({part.weight for part in parts}) == len(parts) > 0
         if is_distinct and np.array_equal(make(_values), _values(vector)):
             yield Arrangement(parts, make)
+
+
+def _has_one_for_each_line(vector: Weight, part: Part) -> bool:
+    is_flat = vector.size == max(vector.shape) or part.axis >= _INNER
+    return is_flat and part.taken is not None and vector.size == len(part.taken)
 
 
 def by_elements(ours: Weight, others: Sequence[Weight]) -> Iterator[Arrangement]:
@@ -154,26 +169,36 @@ def _taken(places: Array, counts: list[int]) -> list[Array]:
 
 
 def _lines(array: Array, axis: int) -> Array:
+    """A view with the elements of each line on its last axis."""
+    if axis >= _INNER:
+        return array.squeeze().swapaxes(1, 2) if axis > _INNER else array.squeeze()
     matrix = array.reshape(next((length for length in array.shape if length > 1), 1), -1)
     return matrix.T if axis else matrix
 
 
 def _picked(lines: Array, places: Array) -> Array:
-    if places[0] >= 0 and (np.diff(places) == 1).all():
+    if lines.ndim == 3:
+        picked: Array = lines[np.divmod(places, lines.shape[1])]
+    elif places[0] >= 0 and (np.diff(places) == 1).all():
         return lines[places[0] : places[-1] + 1]
-    picked: Array = lines[places]
+    else:
+        picked = lines[places]
     picked[places < 0] = 0
     return picked
 
 
 def _gathered(parts: Sequence[Part], places: Array, read: Read, columns: Any) -> Array:
-    arrays = [_lines(read(part.weight), part.axis)[:, columns] for part in parts]
-    return _picked(np.concatenate(arrays) if arrays[1:] else arrays[0], places)
+    arrays = [_lines(read(part.weight), part.axis)[..., columns] for part in parts]
+    flat = (array.reshape(-1, array.shape[-1]) for array in arrays)
+    return _picked(np.concatenate(list(flat)) if arrays[1:] else arrays[0], places)
 
 
 def _joined(parts: Sequence[Part], places: Array, axis: int, shape: Shape, read: Read) -> Array:
     lines = _gathered(parts, places, read, slice(None))
-    return (lines.T if axis else lines).reshape(shape)
+    if axis > _INNER:
+        count = next(length for length in shape if length > 1)
+        return lines.reshape(count, -1, lines.shape[-1]).swapaxes(1, 2).reshape(shape)
+    return (lines.T if axis == 1 else lines).reshape(shape)
 
 
 def _strung(

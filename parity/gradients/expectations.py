@@ -90,6 +90,9 @@ class Expectations:
         ]
         if is_cut and not (site.side == "output" and all(tap.is_dark for tap in taps)):
             return Expectation(None, (), is_cut=True)
+        if all(local) and self._is_only_way(site) and any(len(c.outputs) > 1 for c in calls):
+            # The reference's call may make its other results of this one, as a router does.
+            local = [[(key, True) for key, _ in terms] for terms in local]
         if all(local):
             rivals = self._rivals(site, calls[0], value) if len(calls) == len(parts) == 1 else []
             return Expectation(self._due(value, local), rivals, is_cut)

@@ -13,9 +13,11 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from parity.errors import CheckpointError
+from parity.matching.arranging import followed_by
 from parity.matching.names import vector_role
 from parity.matching.roles import is_wide, role_of
 from parity.matching.shapes import squeezed
+from parity.migration.operations import Reshape
 from parity.migration.sources import Fill, Source, Term
 from parity.migration.stacking import into_stack, on_stacks, out_of_stack, with_terms
 from parity.records import Entry, Node
@@ -71,11 +73,12 @@ class Experts:
         serial: Collection[str] = (),
     ) -> None:
         """``serial`` names the samples of what proved to be layers, one after the other."""
-        wanted = _mixtures(ours)
+        held = _routed(theirs, [*_stacks(theirs), *_lists(theirs)])
+        held = [m for m in held if not any(crew.sample.name in serial for crew in m)]
+        wanted = _like(_routed(ours, [*_stacks(ours), *_lists(ours)]), held) if held else []
+        wanted = wanted or _routed(ours, list(_flat_stacks(ours, held)))
         if all(member in forced for m in wanted for crew in m for member in crew.members):
             wanted = []
-        held = _mixtures(theirs) if wanted else []
-        held = [m for m in held if not any(crew.sample.name in serial for crew in m)]
         wanted, held = _innermost(_like(wanted, held)), _innermost(_like(held, wanted))
         self.ours, self.theirs = Side(ours, _like(wanted, held)), Side(theirs, _like(held, wanted))
         self._forced = forced
@@ -102,9 +105,13 @@ class Experts:
         if isinstance(fill := source.parts[0], Fill) and not source.names:
             return Source((Fill(fill.name, entry.shape),))
         if all(self.theirs.crews[name].is_stack for name in source.names):
-            return on_stacks(source, crew.count, self._shapes)
-        each = [self._of_expert(source, index) for index in range(crew.count)]
-        return into_stack(each, replace(source, steps=()).shape(self._shapes), crew.sample.shape)
+            source = on_stacks(source, crew.count, self._shapes)
+        else:
+            each = [self._of_expert(source, index) for index in range(crew.count)]
+            joined = replace(source, steps=()).shape(self._shapes)
+            source = into_stack(each, joined, crew.sample.shape)
+        stack = (crew.count, *crew.sample.shape)
+        return followed_by(source, [Reshape(stack, entry.shape)] * (stack != entry.shape))
 
     def _of_expert(self, source: Source, index: int) -> Source:
         def own(term: Term) -> Term:
@@ -120,10 +127,10 @@ def is_named_expert(entry: Entry) -> bool:
     return "expert" in f"{entry.name} {entry.owners[0].kind.__name__}".lower()
 
 
-def _mixtures(entries: Collection[Entry]) -> list[Mixture]:
-    """Lists and stacks that are called experts, or that have a router beside them."""
+def _routed(entries: Collection[Entry], mixtures: list[Mixture]) -> list[Mixture]:
+    """Those that are called experts, or that have a router beside them."""
     routers: dict[tuple[Node, int], set[int]] = defaultdict(set)
-    for entry in entries:
+    for entry in entries if mixtures else ():
         if len(entry.shape) == 2 and role_of(entry) in ("matrix", None):
             for block in _around(entry, 3):
                 for count, width in (entry.shape, entry.shape[::-1]):
@@ -136,7 +143,7 @@ def _mixtures(entries: Collection[Entry]) -> list[Mixture]:
         widths = {width for block in blocks for width in routers.get((block, crew.count), ())}
         return is_wide(sample) and (is_named_expert(sample) or bool(widths & {*sample.shape}))
 
-    return [m for m in (*_stacks(entries), *_lists(entries)) if any(map(is_routed, m))]
+    return [m for m in mixtures if any(map(is_routed, m))]
 
 
 def _around(entry: Entry, depth: int | None = None) -> list[Node]:
@@ -154,12 +161,33 @@ def _above(crew: Crew) -> list[Node]:
 def _stacks(entries: Collection[Entry]) -> Iterator[Mixture]:
     held: dict[tuple[Node, int], Mixture] = defaultdict(list)
     for entry in entries:
-        is_vector = vector_role(entry.name) or "bias" in entry.name.rpartition(".")[2]
-        is_stack = len(entry.shape) == 3 or (len(entry.shape) == 2 and is_vector)
+        is_stack = len(entry.shape) == 3 or (len(entry.shape) == 2 and _is_bias(entry))
         if is_stack and entry.floating and entry.shape[0] > 1 and not entry.owners[0].builtin:
             sample = replace(entry, shape=entry.shape[1:])
             held[entry.owners[0], entry.shape[0]].append(Crew(sample, (entry,), entry.shape[0]))
     return iter(held.values())
+
+
+def _flat_stacks(entries: Collection[Entry], others: list[Mixture]) -> Iterator[Mixture]:
+    """A cell's matrices, if they have room for just the other side's experts, end to end."""
+    for count, size in {(mixture[0].count, _size(mixture)) for mixture in others}:
+        held: dict[Node, Mixture] = defaultdict(list)
+        for entry in entries:
+            if len(entry.shape) == 2 and not (entry.owners[0].builtin or entry.shape[0] % count):
+                rows, columns = entry.shape[0] // count, entry.shape[1]
+                if rows > 1 or _is_bias(entry):
+                    sample = replace(entry, shape=(rows, columns) if rows > 1 else (columns,))
+                    held[entry.owners[0]].append(Crew(sample, (entry,), count))
+        yield from (mixture for mixture in held.values() if _size(mixture) == size)
+
+
+def _size(mixture: Mixture) -> int:
+    """Of one expert's matrices."""
+    return sum(crew.sample.size for crew in mixture if is_wide(crew.sample))
+
+
+def _is_bias(entry: Entry) -> bool:
+    return bool(vector_role(entry.name)) or "bias" in entry.name.rpartition(".")[2]
 
 
 def _lists(entries: Collection[Entry]) -> Iterator[Mixture]:
