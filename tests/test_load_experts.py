@@ -14,7 +14,7 @@ import parity
 from parity.conversion.applying import made
 from parity.conversion.inverting import restored
 from parity.conversion.tensors import same_bits
-from parity.frameworks import torch_weights
+from parity.frameworks import torch_weights, transformers_weights
 from parity.loading import Transfer
 from parity.matching import search
 from tests.zoo import mixtures, seeded
@@ -143,10 +143,15 @@ def test_gradients_pair_where_numbers_repeat(family, kernel, style):
 
 
 @pytest.mark.parametrize("declared", [mixtures.MIXTRAL, mixtures.QWEN], ids=["mixtral", "qwen"])
-def test_a_saved_checkpoint_converts_there_and_back(declared, tmp_path):
+def test_a_saved_checkpoint_converts_there_and_back(declared, tmp_path, monkeypatch):
+    stacked, make = [], transformers_weights._converted
+    monkeypatch.setattr(
+        transformers_weights, "_converted", lambda *given: stacked.append(given[1]) or make(*given)
+    )
     reference = seeded(declared.reference(declared.config)).bfloat16()
     reference.save_pretrained(tmp_path / "saved")
     parity.convert(tmp_path / "saved", tmp_path / "port.ckpt", port=declared)
+    assert len(stacked) == len(set(stacked)) == 4  # and not once for each expert
     parity.convert(tmp_path / "port.ckpt", tmp_path / "back")
     returned = declared.reference.from_pretrained(tmp_path / "back", dtype="auto").state_dict()
     assert all(torch.equal(returned[name], own) for name, own in reference.state_dict().items())

@@ -9,7 +9,7 @@ from typing import Any
 
 from parity.conversion.tensors import Tensor
 from parity.migration.spellings import hooked, parametrized
-from parity.migration.templates import template
+from parity.migration.templates import Templates, template
 
 _OLD_NORM = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
 _OPTIMIZER = re.compile(
@@ -29,12 +29,12 @@ def find_keys(keys: Collection[str], patterns: Collection[str]) -> dict[str, str
     its base model's. A prefix that has a rival is not used.
     """
     exact = {pattern for pattern in patterns if "{" not in pattern}
-    general = [template(pattern) for pattern in patterns if "{" in pattern]
+    general = Templates(pattern for pattern in patterns if "{" in pattern)
     heads = {f"{pattern.partition('.')[0]}." for pattern in patterns if "." in pattern}
     options: dict[tuple[str, str], dict[str, str]] = defaultdict(dict)
     for key in keys:
         for prefixes, name in _spellings(key, heads):
-            if name in exact or any(pattern.match(name) for pattern in general):
+            if name in exact or general.first(name):
                 options[prefixes].setdefault(name, key)
     plain = options.pop(("", ""), {})
     others = [

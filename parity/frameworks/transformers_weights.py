@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +24,8 @@ from parity.records import Array
 
 _HAS_TABLES = bool(importlib.util.find_spec("transformers.conversion_mapping"))
 """Before version 5, transformers changes only a prefix and the old names of LayerNorm."""
+_STACKS_KEPT = 2
+"""A port with a list of experts reads a layer's stacks in turn, once for each expert."""
 
 
 def is_pretrained(model: Any) -> bool:
@@ -95,11 +97,12 @@ class _Pretrained(Reference):
                 groups[name].append((key, pattern))
         loaded = Loaded.renaming(stored, keys)
         by_pattern = {pattern: c for c in converters for pattern in c.source_patterns}
+        converted = lru_cache(_STACKS_KEPT)(_converted)
         for first, group in groups.items():
             convert = partial(self._convert, by_pattern[group[0][1]], first, group, stored)
             for name, shaped in convert(with_values=False).items():
                 dtype = str(shaped.dtype).removeprefix("torch.")
-                read = partial(_converted, convert, name)
+                read = partial(converted, convert, name)
                 loaded.tensors[name] = Tensor(dtype, tuple(shaped.shape), read)
                 loaded.keys[name] = tuple(key for key, _ in group)
         return Loaded(loaded.tensors, loaded.keys, reshaped=bool(groups))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import re
-from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,7 +13,7 @@ import tomlkit
 from parity.errors import UsageError, suggest
 from parity.files import read_toml, write_text
 from parity.migration.sources import KEEP, Source, Term
-from parity.migration.templates import generalise, template
+from parity.migration.templates import Templates, generalise, template
 
 FORMAT = "parity-mapping"
 VERSION = 1
@@ -161,21 +160,15 @@ Rules = WeightMapping | Mapping[str, Any] | str | os.PathLike[str]
 
 def _expand(rules: Mapping[str, Source], names: Iterable[str]) -> dict[str, Source]:
     """Where several rules match a name, the one with the fewest variables holds."""
-    general = [(template(key), rule) for key, rule in rules.items() if template(key).variables]
-    general.sort(key=lambda entry: len(entry[0].variables))
-    by_ending = defaultdict(list)  # a stack has a rule for each expert
-    for rank, (key, rule) in enumerate(general):
-        by_ending[key.ending].append((rank, key, rule))
-    lengths, sources = set(map(len, by_ending)), {}
+    general = [key for key in rules if template(key).variables]
+    keys = Templates(sorted(general, key=lambda key: len(template(key).variables)))
+    sources = {}
     for name in names:
         if name in rules:
             sources[name] = rules[name]
-            continue
-        endings = {name[len(name) - length :] for length in lengths}
-        for _, key, rule in sorted(fit for end in endings for fit in by_ending.get(end, ())):
-            if values := key.match(name):
-                sources[name] = rule.renamed(lambda n, v=values: template(n).fill(v))  # type: ignore[misc]
-                break
+        elif found := keys.first(name):
+            key, values = found
+            sources[name] = rules[key].renamed(lambda n, v=values: template(n).fill(v))  # type: ignore[misc]
     return sources
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from functools import lru_cache
 from itertools import count
 
@@ -22,7 +22,7 @@ class Template:
 
     def __init__(self, text: str) -> None:
         pieces = _BRACES.split(text)
-        self._texts, self.ending = pieces[::2], pieces[-1]
+        self._texts = pieces[::2]
         sums = [_SUM.fullmatch(piece.replace(" ", "")) for piece in pieces[1::2]]
         self._sums = [(int(s[1] or 1), s[2], int(s[3] or 0)) for s in sums if s]
         if len(self._sums) < len(sums) or re.search(r"[{}*]", "".join(self._texts)):
@@ -51,6 +51,24 @@ class Template:
 
 
 template = lru_cache(maxsize=1 << 14)(Template)
+
+
+class Templates:
+    """Many, of which a name is tried against few. A stack takes a rule for each expert."""
+
+    def __init__(self, texts: Iterable[str]) -> None:
+        self._by_ending: dict[str, list[tuple[int, str]]] = defaultdict(list)
+        for rank, text in enumerate(texts):
+            self._by_ending[text.rpartition("}")[2]].append((rank, text))
+        self._lengths = set(map(len, self._by_ending))
+
+    def first(self, name: str) -> tuple[str, dict[str, int]] | None:
+        """The first that matches, and its variables' values."""
+        endings = {name[len(name) - length :] for length in self._lengths}
+        for _, text in sorted(fit for end in endings for fit in self._by_ending.get(end, ())):
+            if values := template(text).match(name):
+                return text, values
+        return None
 
 
 def numbers_in(name: str) -> list[int]:
