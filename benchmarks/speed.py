@@ -9,6 +9,7 @@ CASES = [
     ("bert", 1, 384, True, 3),
     ("bert", 1, 24, True, 9),
     ("bert", 3, 19, False, 41),
+    ("gpt2", 3, 19, False, 41),
 ]
 
 

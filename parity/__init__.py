@@ -56,7 +56,7 @@ if TYPE_CHECKING:
     from parity.training.pipelines import compare_batches
     from parity.training.running import compare_training
 
-__version__ = "0.5.0"
+__version__ = "0.6.0"
 
 __all__ = [
     "AttentionCase",

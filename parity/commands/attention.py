@@ -63,7 +63,7 @@ def run(arguments: argparse.Namespace) -> int:
     if has_mindspore():
         from parity.frameworks import mindspore_side
 
-        mindspore_side.use_device(device)
+        mindspore_side.use_device(device, deterministic=not arguments.sweep)  # as torch is timed
     elif device.kind != "cpu":
         raise UsageError(
             "--device is for MindSpore's kernels, and MindSpore is not installed. For torch's "

@@ -43,6 +43,3 @@ class Snapshot:
 
 def _members(container: Any) -> list[int]:
     return list(map(id, container.values() if isinstance(container, dict) else container))
-
-
-snapshot = Snapshot

@@ -20,7 +20,7 @@ from torch.overrides import TorchFunctionMode
 from parity.chunks import CHUNK
 from parity.errors import DeviceError, ModelError
 from parity.frameworks.adapter import Adapter, Observer
-from parity.frameworks.attributes import snapshot
+from parity.frameworks.attributes import Snapshot
 from parity.frameworks.devices import Device
 from parity.frameworks.torch_float32 import exact_float32
 from parity.frameworks.torch_fused import Attention, opened
@@ -270,7 +270,7 @@ class TorchAdapter(Adapter):
         backends: Any = torch.backends
         with ExitStack() as undo:
             undo.enter_context(torch.no_grad())
-            undo.callback(snapshot(self))  # such as the longest input that a rotary table has seen
+            undo.callback(Snapshot(self))  # such as the longest input that a rotary table has seen
             for part in self.parts.values():
                 if part.training:
                     undo.callback(setattr, part, "training", True)

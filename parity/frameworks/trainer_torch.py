@@ -90,7 +90,7 @@ class TorchUpdater(Updater):
         for gradient in gradients:
             weight.grad = torch.tensor(gradient)
             optimizer.step()
-            path.append(weight.detach().numpy().copy())
+            path.append(weight.numpy(force=True).copy())
         return np.array(path)
 
     def _hand_over(self, gradients: Sequence[Any]) -> None:

@@ -14,6 +14,10 @@ def pytest_generate_tests(metafunc):
     config = metafunc.config
     try:
         settings, selection = settings_of(config), selection_of(config)
+        if config.option.parity_attention == "sweep":  # torch is timed without determinism too
+            from parity.frameworks import mindspore_side
+
+            mindspore_side.use_device(settings.device, deterministic=False)
         settings.use_devices()
         from parity.attention.measuring import Bench
         from parity.attention.registry import find_kernels
