@@ -11,11 +11,11 @@ Part = TypeVar("Part")
 
 CHUNK = 1 << 17
 """Elements worked on at a time: few enough for the processor's cache, enough to outweigh Python."""
-_WORTH_SHARING = 4
+_WORTH_SHARING = 3
 
 
-def row_chunks(rows: int, width: int = 1) -> list[slice]:
-    step = max(1, CHUNK // width)
+def row_chunks(rows: int, width: int = 1, size: int = CHUNK) -> list[slice]:
+    step = max(1, size // width)
     return [slice(start, start + step) for start in range(0, rows, step)]
 
 

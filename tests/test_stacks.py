@@ -9,7 +9,7 @@ from mindspore import nn, ops
 from torch import nn as tnn
 
 import parity
-from tests.zoo import culprits, kinds, put, seeded
+from tests.zoo import culprits, kinds, mixtures, put, seeded
 from tests.zoo.quick import X, cell, module
 
 
@@ -84,3 +84,17 @@ def test_a_port_may_hold_the_result_of_weight_norm():
     assert "0.parametrizations.weight.original0" in reference.state_dict()
     put(port[0].weight, normed.parametrizations.weight.original1)
     assert culprits(parity.compare(reference, port, (X,))) == ["0"]
+
+
+@pytest.mark.parametrize(
+    ("family", "style", "options"),
+    [
+        ("oss", "gathering", {}),
+        ("mixtral", "every token", {"kernel": "apart"}),
+    ],
+)
+def test_loaded_mixtures_agree(family, style, options):
+    models = mixtures.blocks(family, style, **options)
+    parity.load_weights(*models)
+    result = parity.compare(*models)
+    assert result.passed, str(result)

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable
 from functools import cached_property, reduce
-from operator import xor
+from operator import attrgetter, xor
 
 import numpy as np
 
@@ -21,6 +21,8 @@ Digest = tuple[int, int, int]
 
 _SHARED, _CONTAINED = 0.25, 0.98
 """How much of a matrix, or of a vector, another must hold: single numbers can agree by chance."""
+_PART = 2 * CHUNK
+"""With less, two threads spend their time on handing over Python's lock."""
 _LEAST_STACKED = 8
 """Shorter last axes are a convolution's kernel."""
 
@@ -39,6 +41,11 @@ class Fingerprint:
         self.constant: float | None = first if uniform else None
         """The value of every element, for a weight that says nothing about which one it is."""
 
+    @property
+    def holds_vectors(self) -> bool:
+        """Stacked biases are a matrix, of which a port may hold any elements."""
+        return not self.is_matrix or "bias" in self.weight.name.rpartition(".")[2]
+
     @cached_property
     def lines(self) -> tuple[Array, ...]:
         """The hashes of the rows and, for a matrix, of the columns."""
@@ -51,8 +58,13 @@ class Fingerprint:
 
     @cached_property
     def inner_lines(self) -> tuple[Array, ...]:
-        """For a stack of matrices, such as experts: the rows of them all, and their columns."""
+        """For a stack of matrices, such as experts: the rows of them all, and their columns.
+
+        For a stack of biases, its elements.
+        """
         shape = [length for length in self.weight.shape if length > 1]
+        if len(shape) == 2 and self.holds_vectors:
+            return _hash_lines(self._matrix().view(np.uint32).reshape(-1, 1))[:1]
         if len(shape) != 3 or min(shape[1:]) < _LEAST_STACKED:
             return ()
         hashes = map(_hash_lines, self._matrix().view(np.uint32).reshape(shape))
@@ -99,7 +111,7 @@ def _hash_whole(bits: Array) -> tuple[int, int]:
     def fold(part: slice) -> tuple[int, int]:  # so many numbers differ enough without mixing
         return int(bits[part].sum(dtype=np.uint32)), int(np.bitwise_xor.reduce(bits[part]))
 
-    sums, parities = zip(*shared_out(fold, row_chunks(bits.size)), strict=True)
+    sums, parities = zip(*shared_out(fold, row_chunks(bits.size, 1, _PART)), strict=True)
     return sum(sums) % 2**32, reduce(xor, parities)
 
 
@@ -108,7 +120,7 @@ def _hash_lines(bits: Array) -> tuple[Array, ...]:
         halves = (bits[rows], _mix(bits[rows]))
         return [np.stack([h.sum(axis, dtype=np.uint32) for h in halves], 1) for axis in (1, 0)]
 
-    rows, columns = zip(*shared_out(fold, row_chunks(*bits.shape)), strict=True)
+    rows, columns = zip(*shared_out(fold, row_chunks(len(bits), bits.shape[1], _PART)), strict=True)
     sums = np.concatenate(rows), reduce(np.add, columns)
     return tuple(halves.view(np.uint64).ravel() for halves in sums)
 
@@ -189,10 +201,10 @@ class Links:
         """Link weights of which one holds most of the other's lines."""
         if not ours or not theirs:
             return
-        for is_matrix in (True, False):
-            table = _LineTable([mark for mark in theirs if mark.is_matrix == is_matrix])
-            for mark in ours:
-                for other in table.candidates(mark) if mark.is_matrix == is_matrix else ():
+        for takes_part in (attrgetter("is_matrix"), attrgetter("holds_vectors")):
+            table = _LineTable(list(filter(takes_part, theirs)))
+            for mark in filter(takes_part, ours):
+                for other in table.candidates(mark):
                     if overlap(mark, other):
                         self._link(mark, other)
         for some, others in ((ours, theirs), (theirs, ours)):

@@ -160,7 +160,8 @@ class _Maker:
 
     def _held(self, weight: Weight, halves: Iterable[str]) -> Held:
         array = weight.read()
-        prints = {dtype: print_of(array, dtype, self.keep) for dtype in ("float32", *halves)}
+        dtypes = ("float32", *halves)
+        prints = {dtype: print_of(weight.name, array, dtype, self.keep) for dtype in dtypes}
         is_vector = len(prints["float32"].lines) == 1
         is_slight = weight.size <= (_LARGEST_MATRIX if weight.required else _LARGEST_TABLE)
         kept = self.keep(array)[0] if self._is_small or is_vector or is_slight else None

@@ -21,13 +21,13 @@ def checksum_of(array: Array) -> int:
     return zlib.crc32(np.ascontiguousarray(array).data)
 
 
-def _mark_of(array: Array) -> Fingerprint:
-    return Fingerprint(Weight("", array.shape, True, lambda: array))
+def _mark_of(array: Array, name: str = "") -> Fingerprint:
+    return Fingerprint(Weight(name, array.shape, True, lambda: array))
 
 
-def print_of(array: Array, dtype: str, keep: Callable[[Array], Stored]) -> Print:
+def print_of(name: str, array: Array, dtype: str, keep: Callable[[Array], Stored]) -> Print:
     array = rounded(array, dtype)
-    mark = _mark_of(array)
+    mark = _mark_of(array, name)
     lines = list(map(keep, (*mark.lines, *mark.inner_lines)))
     return Print(mark.digest, mark.constant, lines, checksum_of(array))
 

@@ -126,7 +126,10 @@ class Checker:
             matches = self._search.views(seen.array, [value, *broadcast(value, item.shape, hidden)])
             if self._accept(seen, matches, anchored=True):
                 return
-            groups.append(matches)
+            # An expert that got one token has no tensor for a port that gives it every token.
+            is_one_row = item.is_data and value.shape == (1, *item.shape[-1:]) != item.shape
+            is_among = is_one_row and np.isclose(seen.array, value.load(), 1e-3, 1e-5).all(-1).any()
+            groups.append([] if is_among else matches)
         if not tried:
             return
         other = None if item.view else self._confirm(seen, self._nearby(seen))
