@@ -30,8 +30,10 @@ parity.use_device("cpu")
 parity.load_weights(*Case(PORT, {is_large}).build_unloaded()[:2], rules="mapping.toml")
 """,
 }
-ENOUGH = 1.5
-"""Seconds of one call, past which it is not repeated."""
+QUICKEST = "import gc, os\ngc.disable()\n{}\nos._exit(0)"
+"""Collecting garbage among the frameworks' objects takes a third of such a process's time."""
+ENOUGH, SLOW = 1.5, 10
+"""Seconds: of all calls, after three; and of one call that is not repeated."""
 
 
 def run(*arguments):
@@ -43,7 +45,7 @@ def run(*arguments):
 def typical(measure):
     """The median of warm calls, or a slow feature's only one."""
     times = [measure()]
-    while sum(times) < ENOUGH and len(times) < 12:
+    while times[0] < SLOW and len(times) < 15 and (len(times) < 3 or sum(times) < ENOUGH):
         times.append(measure())
     return statistics.median(times[1:] or times)
 
@@ -55,7 +57,8 @@ def rows(subject, names, interfaces):
 
     @cache
     def start(kind):
-        return typical(partial(seconds, partial(run, "-c", STARTS[kind].format(**vars(subject)))))
+        code = QUICKEST.format(STARTS[kind].format(**vars(subject)))
+        return min(seconds(partial(run, "-c", code)) for _ in range(3))
 
     def cell(taken, least):
         return f"{taken / least:.2f} ({taken:.3g} s)"

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import gc
 import os
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from importlib import import_module
@@ -22,7 +21,7 @@ from parity.frameworks.attributes import Snapshot
 from parity.frameworks.devices import Device
 from parity.judging.limits import Excuses, Limits, LimitTable, load_limits, select
 from parity.judging.verdict import Excused
-from parity.memory import check_memory
+from parity.memory import check_memory, collector_paused
 from parity.pairing.anchors import Pins
 from parity.pairing.explicit import PathMapping, resolve
 from parity.precision.noise import NoiseFloor
@@ -40,18 +39,6 @@ _KINDS = {
     "reference": ("torch_side", "torch.nn.Module"),
     "port": ("mindspore_side", "mindspore.nn.Cell"),
 }
-
-
-@contextmanager
-def collector_paused() -> Iterator[None]:
-    """The records of a pass would set off a full collection, which takes a third of a second."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
 
 
 @listing_emulated

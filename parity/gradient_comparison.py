@@ -10,7 +10,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from parity.capture.inputs import Feed, Inputs
-from parity.comparison import collector_paused, compare, require_models, resolve_excuses
+from parity.comparison import compare, require_models, resolve_excuses
 from parity.environment import environment_of, listing_emulated
 from parity.errors import ModelError, ParityError, UsageError
 from parity.frameworks.attributes import Snapshot
@@ -28,6 +28,7 @@ from parity.gradients.verdict import Verdict
 from parity.gradients.waking import Waking
 from parity.judging.limits import Excuses, Limits, LimitTable, load_limits
 from parity.judging.verdict import judge
+from parity.memory import collector_paused
 from parity.pairing.explicit import PathMapping, resolve
 from parity.records import Weight
 from parity.result import Result

@@ -11,11 +11,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from parity.capture.inputs import Feed, Inputs
-from parity.comparison import collector_paused, require_models
+from parity.comparison import require_models
 from parity.configs.reading import is_config
 from parity.conversion.heads import Heads
 from parity.errors import CheckpointError, UsageError, WeightWarning, suggest
 from parity.matching.settling import Finding
+from parity.memory import collector_paused
 from parity.migration.mapping import Rules, WeightMapping
 from parity.migration.sources import KEEP, Source
 from parity.migration.templates import template

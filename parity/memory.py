@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from pydantic import ByteSize, TypeAdapter, ValidationError
 
 from parity.errors import UsageError
@@ -17,3 +21,15 @@ def check_memory(memory: object) -> int | None:
         raise UsageError(
             f"{memory!r} is not a memory budget. Give bytes, or a size such as '16GB' or '512MiB'."
         ) from None
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Many new records would set off a full collection, which takes a third of a second."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()

@@ -51,6 +51,7 @@ def run(arguments: argparse.Namespace) -> int:
     progress = stopwatch()
     dtypes = list(map(check_dtype, arguments.dtype))
     from parity.harness.cases import Settings
+    from parity.harness.project import configured_ports
     from parity.harness.recorded import record_case
     from parity.harness.selection import select_cases
 
@@ -58,7 +59,7 @@ def run(arguments: argparse.Namespace) -> int:
     settings.require_devices()
     settings.use_devices()
     code, folder = AGREES, Path(arguments.output)
-    for case in select_cases(arguments.ports, (), Path.cwd(), arguments.pretrained):
+    for case in select_cases(arguments.ports, *configured_ports(), arguments.pretrained):
         try:
             steps = partial(progress, case.name)
             path = record_case(case, folder, settings, dtypes, arguments.with_weights, steps)

@@ -13,6 +13,7 @@ from typing import Any
 
 from parity.errors import UsageError, suggest
 from parity.files import json_slip, read_text
+from parity.memory import collector_paused
 from parity.training.curves import Curve
 from parity.training.tables import rows_of
 
@@ -37,6 +38,8 @@ _PRINTED = re.compile(
 _COLOUR = re.compile(r"\x1b\[[\d;]*[A-Za-z]")
 _TAGS = ("tag", "key", "metric", "metric_name", "name")
 _GROUPED = r"-?[1-9]\d{0,2}(,\d{3})+(\.\d+)?"
+_PLAIN = re.compile(r"-?\d+\.\d+(e-?\d+)?")
+_EVALUATING = re.compile(f"{_CHECK}|test", re.IGNORECASE)
 _BLANK = (None, "", "-", "none", "null", "n/a", "na")
 
 
@@ -52,6 +55,7 @@ class Log:
     notes: list[str] = field(default_factory=list)
 
 
+@collector_paused()
 def read_log(path: str | os.PathLike[str], column: str | None = None) -> Log:
     if not (text := _COLOUR.sub("", read_text(path, "loss log", _MEGABYTES))).strip():
         raise UsageError(f"{path} is empty. Check that the run logged its losses there.")
@@ -72,13 +76,15 @@ def read_log(path: str | os.PathLike[str], column: str | None = None) -> Log:
     marks = {
         role: _thousands(role, [str(record.get(name or "")) for _, record in records])
         for role, name in roles.items()
+        if name or role == "validation"
     }
+    named = [(role, name) for role, name in roles.items() if name]
     log, epochs = Log(), dict[int, float]()
     step = before = repeats = 0
     last_epoch = None
     for place, record in records:
-        given = {role: record.get(name or "") for role, name in roles.items()}
-        if re.fullmatch(f"{_CHECK}|test", str(given.pop("split")).lower()):
+        given = {role: record.get(name) for role, name in named}
+        if "split" in given and _EVALUATING.fullmatch(str(given.pop("split"))):
             given["validation"], given["loss"] = given["loss"], None
         row = {
             role: _number(value, marks[role], f"{path}, {place}: {roles[role]}")
@@ -99,7 +105,8 @@ def read_log(path: str | os.PathLike[str], column: str | None = None) -> Log:
         if "loss" in row:
             repeats += step in log.curve.losses
             log.curve.losses[step] = row["loss"]
-            log.decimals = max(log.decimals, _decimals(row["loss"]))
+            if round(row["loss"], log.decimals) != row["loss"]:
+                log.decimals = max(log.decimals, _decimals(row["loss"]))
             if "epoch" in row:
                 last_epoch = epochs[step] = row["epoch"]
         elif roles["loss"] in record and "validation" not in row:
@@ -229,6 +236,8 @@ def _thousands(role: str, texts: list[str]) -> str | None:
 
 def _number(value: Any, thousands: str | None, place: str) -> float:
     text = str(value).replace("\N{MINUS SIGN}", "-")
+    if text.isdecimal() or (thousands == "," and _PLAIN.fullmatch(text)):
+        return float(text)
     text = re.sub(r"(?<=\d)[\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}](?=\d{3})", "", text)
     if found := re.fullmatch(r"(?:tensor\(|\[)([^,)\]]+)(?:,.*\)|\)|\])", text):
         text = found[1]
