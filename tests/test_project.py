@@ -67,6 +67,11 @@ def test_commands_know_the_project_s_ports_by_name_and_by_model_type(project, ca
     assert "Did you mean 'own'" in said and "Did you mean 'own_ports.py'" in said
 
 
+def test_recording_with_no_port_named_takes_the_project_s(project):
+    assert main(["record"]) == 0
+    assert [path.name for path in (project / "recordings").iterdir()] == ["own"]
+
+
 def test_a_config_of_another_family_is_called_that(project, capsys):
     transformers.GPT2Config(activation_function="relu").to_json_file("config.json")
     assert main(["check", "config.json", "--port", "own"]) == 2
