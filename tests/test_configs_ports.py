@@ -196,7 +196,8 @@ def test_a_port_without_a_config_gets_a_shrunk_one_and_asks_nothing_of_the_netwo
     [
         ({"port_config": FormersConfig(1)}, "must be a class"),
         ({"port_config": None, "fixed": {"a": 1}}, "Name that class as port_config"),
-        ({"config": 32}, "filled from a transformers config"),
+        ({"config": 32}, "config must be a LlamaConfig"),
+        ({"config": 32, "reference": lambda n: None}, "filled from a transformers config"),
         ({"fixed": {"qkv_conkat": True}}, "does not take. Did you mean 'qkv_concat'"),
         ({"renames": {"hiden_size": "hidden_size"}}, "Did you mean 'hidden_size'"),
         ({"fixed": {"theta": lambda config: config.nothing}}, "'theta' raised AttributeError"),
