@@ -222,7 +222,11 @@ FEATURES = {
         lambda s: s.call(parity.compare_training, steps=STEPS),
         lambda s: f"train {s.named} --steps={STEPS}",
         suite("test_training"),
-        with_command=("gradients",),
+        with_command=("gradients", "mixed precision"),
+    ),
+    "mixed precision": Feature(
+        timed(lambda s: gradients.bare(s.pair)),
+        lambda s: s.call(parity.compare_mixed_precision),
     ),
     "ranks": Feature(
         timed(lambda s: gradients.bare(s.pair)),

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from parity import trees
 from parity.errors import DeviceError, ModelError
@@ -22,6 +23,7 @@ _PRODUCTS = {
     *(f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3)),
 }
 """Accelerators sum these in float32. Torch's CPU kernels for them are up to 100 times slower."""
+_ATEN_PRODUCTS = {"mm", "bmm", "addmm", "baddbmm", "convolution", "convolution_backward"}
 
 
 @contextmanager
@@ -184,6 +186,18 @@ class _InHalf(TorchFunctionMode):
 
         wide = Attention(*_each_float(list(given), torch.Tensor.float))
         return self._rounded(wide.probabilities(step) @ wide.for_each_head(wide.value))
+
+
+class SummingWidely(TorchDispatchMode):
+    """Products of half precision in float32, rounded once. It reaches the backward pass too."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kinds = {given.dtype for given in args if torch.is_tensor(given)}
+        is_half = kinds in ({torch.float16}, {torch.bfloat16})
+        if not is_half or func.overloadpacket.__name__ not in _ATEN_PRODUCTS or kwargs:
+            return func(*args, **(kwargs or {}))
+        (kind,) = kinds
+        return _each_float(func(*_each_float(args, torch.Tensor.float)), lambda x: x.to(kind))
 
 
 def _each_float(tree: Any, change: Callable[[Any], Any]) -> Any:

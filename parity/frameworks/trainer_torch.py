@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -16,6 +16,7 @@ from parity import trees
 from parity.errors import UsageError
 from parity.frameworks.adapter import Arguments, invoke
 from parity.frameworks.dropping_torch import dropping_nothing
+from parity.frameworks.half_torch import SummingWidely
 from parity.frameworks.torch_side import TorchAdapter, seeded
 from parity.frameworks.trainer import DEFAULT_RATE, Trainer, Undo, Updater
 from parity.records import Array, Entry
@@ -179,9 +180,12 @@ class TorchTrainer(Trainer):
                 tensor.data = self.adapter.from_numpy(array, entry.dtype)
             yield
 
-    def autocast(self, dtype: str) -> AbstractContextManager[Any]:
+    @contextmanager
+    def autocast(self, dtype: str) -> Iterator[None]:
         kind = torch.device(self.adapter.device).type
-        return torch.autocast(kind, getattr(torch, dtype), cache_enabled=False)  # type: ignore[no-any-return]
+        products = SummingWidely() if kind == "cpu" else nullcontext()
+        with torch.autocast(kind, getattr(torch, dtype), cache_enabled=False), products:
+            yield
 
 
 def scaler_settings(scaler: Any) -> dict[str, float]:
