@@ -1,6 +1,6 @@
 """The figures for torch's side on a CUDA card. They need no MindSpore.
 
-python benchmarks/torch_gpu.py float32      the error of single layers, with and without parity's guard
+python benchmarks/torch_gpu.py float32      single layers' error, with and without the guard
 python benchmarks/torch_gpu.py recording    recording BERT-base at 4 x 128, against a bare pass
 python benchmarks/torch_gpu.py attention    torch's kernels on causal attention in bfloat16
 """
