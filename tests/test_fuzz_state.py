@@ -11,6 +11,7 @@ from mindspore import nn, ops
 import parity
 from parity.fuzzing.pins import replayed
 from parity.fuzzing.running import replay
+from parity.report.storage import load_run
 
 WIDTH = 8
 MASKS = {}
@@ -136,6 +137,23 @@ def test_stale_state_is_named_and_replays(port, when, where):
     assert when in found.broken["reuse"] and where in found.broken["reuse"], found
     (again,) = replay(declare(port), replayed("{}", "mine"), None, None).counterexamples
     assert where in again.broken["reuse"]
+
+
+def test_pytest_reports_stale_state_as_a_failure_and_not_as_a_case_that_could_not_run(
+    tmp_path, monkeypatch, capsys
+):
+    (tmp_path / "stale.py").write_text(
+        "from tests.test_fuzz_state import Counting, declare\nPORT = declare(Counting)\n"
+    )
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    options = ["--pyargs", "parity.suites.test_fuzz", "--parity-port=stale.py:PORT"]
+    assert pytest.main([*options, "-p", "no:cacheprovider"]) == pytest.ExitCode.TESTS_FAILED
+    assert "NOT RUN" not in capsys.readouterr().out
+    run = load_run(tmp_path / "reports" / "results.json")
+    (check,) = run.checks
+    assert (check.status, run.not_run) == ("failed", [])
+    assert "--replay" in check.command and "in this one: seen" in check.message
 
 
 @pytest.mark.parametrize("port", [Regrown, Memoised])

@@ -80,7 +80,8 @@ class Tally:
     def _not_run(self) -> list[NotRun]:
         from parity.report.run import NotRun
 
-        errors = [t.outcome for t in self.tests if t.outcome and "result" not in t.outcome]
+        outcomes = (test.outcome or {} for test in self.tests)
+        errors = [outcome for outcome in outcomes if "error" in outcome and "result" not in outcome]
         found = [NotRun(outcome["name"], outcome["error"]) for outcome in errors]
         crashed = {_crashed_name(t): t.message for t in self.tests if t.status == "crashed"}
         return sorted([*found, *map(NotRun, crashed, crashed.values())], key=lambda case: case.name)

@@ -38,4 +38,6 @@ def test_other_configs_and_inputs_agree(case, request, exhibit):
         first, outcome["command"] = first_comparison(result, options_of(config))
         if first is not None:
             outcome["result"] = to_plain(first)
+        elif result.counterexamples:  # it ran, and only its section tells what it found
+            request.node.stash[OUTCOME] = {"name": "", "command": outcome["command"]}
     pytest.fail(failure, pytrace=False)
