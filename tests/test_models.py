@@ -217,6 +217,13 @@ def test_stock_labels_for_a_tagger_and_for_a_model_that_takes_none():
         agrees(replace(bert.PORT, inputs=parity.Text(labels=True)))
 
 
+def test_token_ids_need_a_vocabulary():
+    config = transformers.BertConfig()
+    config.__dict__["vocab_size"] = None
+    with pytest.raises(parity.UsageError, match="a config with a vocab_size"):
+        stock_inputs(parity.Text(), config, None)
+
+
 def in_steps(port, inputs):
     """The logits of three calls that hand on the cache, and those of one full pass."""
     given = tensors({name: array for name, array in inputs.items() if name != "labels"})

@@ -19,7 +19,7 @@ _MOST_TOKENS = 512
 
 
 def seeded_tokens(text: Text, config: Any) -> dict[str, Array]:
-    if not hasattr(config, "vocab_size"):
+    if not getattr(config, "vocab_size", None):
         raise UsageError(
             "The port declares no inputs, and token ids need a config with a vocab_size. Give "
             "parity.Port its inputs=."
