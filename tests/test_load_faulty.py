@@ -99,6 +99,13 @@ def test_a_faulty_port_gets_the_mended_one_s_mapping(norm_first, fault):
     assert found == sources(theirs, port(norm_first))
 
 
+@pytest.mark.parametrize("shape", [(16,), (7, 24)])
+def test_a_weight_that_neither_model_reads_keeps_its_namesake_despite_a_fault(shape):
+    theirs, ours = seeded(reference()), port(norm_first=True)
+    theirs.blank, ours.blank = drawn(*shape), bare(*shape)
+    assert str(sources(theirs, ours)["blank"]) == "blank"
+
+
 def test_sublayers_that_are_exchanged_stay_in_their_block():
     def theirs():
         a, b = (tnn.Sequential(tnn.Linear(16, n), tnn.Tanh(), tnn.Linear(n, 16)) for n in (8, 24))

@@ -33,6 +33,11 @@ KINDS = {
     "recurrent": kinds.recurrent,
     "state space": kinds.state_space,
     "shared layers": kinds.shared_layers,
+    "a table through a norm": partial(kinds.read_whole, ["norm"], 10),
+    "a table through a dense layer": partial(kinds.read_whole, ["dense"], 10),
+    "a square table through a dense layer": partial(kinds.read_whole, ["dense"]),
+    "a square table through both": partial(kinds.read_whole, ["norm", "dense"]),
+    "some rows of a table": partial(kinds.read_whole, ["dense", "norm"], 40, 16),
     "weight norm": partial(kinds.vocoder, parametrizations.weight_norm),
     "weight norm by a hook": partial(kinds.vocoder, utils.weight_norm),
 }

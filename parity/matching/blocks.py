@@ -116,6 +116,8 @@ def _enclosing(entry: Entry) -> list[Node]:
 
 def _stands_alone(entry: Entry, source: Source, use: Use | None) -> bool:
     """It is neither a matrix, nor the bias of one, nor a table that the port works out."""
+    if source.names and not use:  # the reference never read it, so it has no place in the order
+        return False
     if len(source.names) > 1 or role_of(entry) == "matrix" or (use and use.role == "matrix"):
         return False
     if use and not use.follows:

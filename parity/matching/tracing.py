@@ -34,6 +34,7 @@ _ROWS_OUT |= {"multi_head_attention_forward"}
 _GROUPED = {"grouped_mm", "grouped_mm_fallback"}
 _UNORIENTED = {"einsum", "tensordot", "bilinear", *_GROUPED}
 _MULTIPLYING = PRODUCTS | _ROWS_OUT | _UNORIENTED
+_LAYERS = {"linear", "layer_norm", "rms_norm", "group_norm"}
 _SLICING = {"getitem", "split", "chunk", "unbind", "narrow", "select", "tensor_split"}
 _COPYING = {"clone", "contiguous", "detach", "dropout", "float", "reshape", "to", "type_as"}
 _LIKE = {"to", "type_as", "expand_as", "view_as", "reshape_as"}
@@ -175,6 +176,14 @@ class _Tracer:
         is_stack = entry and entry.name in self._crews and self._crews[entry.name].is_stack
         return bool(is_stack) and not any(t.is_floating_point() for t in tensors[1:])
 
+    def _learnt_input(self, name: str, tensors: list[Any]) -> Any | None:
+        """A layer's input that is made of weights alone, such as a whole table or latents."""
+        if not (name.startswith("conv") or name in _LAYERS):
+            return None
+        given, *own = (self._flow(tensor).weight for tensor in tensors)
+        owners = {entry.owners[0] for entry in own if entry}
+        return tensors[0] if owners and not (given and given.owners[0] in owners) else None
+
     def _computed(self, tensors: list[Any]) -> dict[Use, Any]:
         """The matrices that were made of several weights, by the weight that gave its shape."""
         found = {}
@@ -208,6 +217,9 @@ class _Tracer:
         is_shared = bool(weights) and all(entry.name in self._crews for _, entry in weights)
         has_inputs = not (flow.is_static or is_shared)
         inputs = self._activations(others) if has_inputs else []
+        learnt = self._learnt_input(name, tensors) if flow.is_static and not is_shared else None
+        if learnt is not None:
+            inputs = [self._kept(self._reference.to_numpy(learnt), upstream)]
         for activation in inputs if convolves or name == "batch_norm" else ():
             activation.channels_last = False
         for given, _ in reversed(self._open) if has_inputs else ():
@@ -226,11 +238,13 @@ class _Tracer:
                     self._survey.serial.add(entry.name)
             else:
                 role = self._role(name, entry, tensor.ndim > 1 and multiplies, uses)
+                role = "table" if tensor is learnt and is_wide(entry) else role
                 term, shape, oriented = self._term(name, entry, role, tensor, tensor is tensors[-1])
                 made = self._open[-1][1]
             if term not in made:
                 bit = 1 << len(self._survey.uses)
-                made[term] = Use(entry, term, shape, role, bit, upstream, inputs, oriented)
+                own = [] if tensor is learnt else inputs
+                made[term] = Use(entry, term, shape, role, bit, upstream, own, oriented)
                 made[term].is_shared = made is self._shared
                 self._survey.uses.append(made[term])
             uses.append(made[term])

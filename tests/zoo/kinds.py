@@ -274,3 +274,24 @@ def towers(their_names, our_names, is_frozen=False, calls=(0, 1), stem="dense"):
         getattr(reference, their_names[1]).requires_grad_(False)
         frozen(getattr(port, our_names[1]))
     return reference, port, (np.arange(8).reshape(2, 4) if stem == "table" else X,)
+
+
+def read_whole(steps, rows=16, used=None):
+    """An embedding that is never looked up: its table is these layers' input, as in DeBERTa."""
+    theirs = {"norm": tnn.LayerNorm(16), "dense": tnn.Linear(16, 16)}
+    ours = {"norm": nn.LayerNorm((16,), epsilon=1e-5), "dense": nn.Dense(16, 16)}
+    reference = module(
+        lambda s, x: s.out(s.inner(x) @ s.prepare(s.places.weight[:used]).T),
+        places=tnn.Embedding(rows, 16),
+        prepare=seeded(tnn.Sequential(*map(theirs.get, steps))),
+        inner=tnn.Linear(16, 16),
+        out=tnn.Linear(used or rows, 3),
+    )
+    port = cell(
+        lambda s, x: s.last(s.first(x) @ s.ready(s.slots.embedding_table[:used]).T),
+        slots=nn.Embedding(rows, 16),
+        ready=nn.SequentialCell(list(map(ours.get, steps))),
+        first=nn.Dense(16, 16),
+        last=nn.Dense(used or rows, 3),
+    )
+    return reference, port, (X,)
