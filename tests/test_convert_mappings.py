@@ -208,6 +208,17 @@ def test_shapes_are_checked_against_the_config_without_a_port(changes):
         parity.convert("hf", "a.ckpt", mapping=mapping)
 
 
+@pytest.mark.parametrize("activation", ["relu", "gated-gelu"])
+def test_a_t5_plainly_fits_its_own_sizes_and_no_others(activation):
+    sizes = {"vocab_size": 50, "d_model": 24, "d_kv": 5, "d_ff": 40, "num_heads": 4}
+    sizes["relative_attention_num_buckets"] = 8
+    config = transformers.T5Config(**sizes, num_layers=1, feed_forward_proj=activation)
+    stored = transformers.T5ForConditionalGeneration(config).state_dict()
+    shapes = {key: Tensor("float32", tuple(t.shape), t.numpy) for key, t in stored.items()}
+    assert plainly_fit(shapes, sizes)
+    assert not any(plainly_fit(shapes, {**sizes, name: 2 * size}) for name, size in sizes.items())
+
+
 def test_the_way_back_needs_a_config_that_from_pretrained_can_load_it_with():
     mapping = llama()
     parity.convert("hf", "a.ckpt", mapping=mapping)

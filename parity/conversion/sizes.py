@@ -24,20 +24,23 @@ def plainly_fit(tensors: Tensors, config: Mapping[str, Any]) -> bool:
     size = number("head_dim") or width // heads
     queries, keys = heads * size, groups * size
     roles = {
-        r"word_embeddings|embed_tokens|embed_in|embed_out|wte|lm_head": number("vocab_size"),
+        r"word_embeddings|embed_(tokens|in|out)|wte|shared|lm_head": number("vocab_size"),
         r"position_embeddings|embed_positions|wpe": number("max_position_embeddings"),
         r"token_type_embeddings": number("type_vocab_size"),
-        r"q_proj|query": queries,
-        r"[kv]_proj|key|value": keys,
+        r"q_proj|query|q": queries,
+        r"[kv]_proj|key|value|[kv]": keys,
         r"c_attn|qkv_proj|query_key_value": queries + 2 * keys,
         r"[qk]_norm": size,
-        r"o_proj|out_proj|(\w*attn|attention)\.(c_proj|dense|output\.dense)": queries,
+        r"o|o_proj|out_proj|(\w*attn|attention)\.(c_proj|dense|output\.dense)": queries,
         r"gate_up_proj": 2 * inner,
-        r"mlp|intermediate|fc[12]|output\.dense": inner,
+        r"mlp|intermediate|fc[12]|DenseReluDense|output\.dense": inner,
     }
     patterns = {re.compile(rf"(^|\.)({words})\."): length for words, length in roles.items()}
     for name, tensor in tensors.items():
         length = next((n for pattern, n in patterns.items() if pattern.search(name)), width)
-        if tensor.shape not in ((length,), (width,), (length, width), (width, length)):
+        shapes = [(length,), (width,), (length, width), (width, length)]
+        if ".relative_attention_bias." in name:
+            shapes = [(numbers.get("relative_attention_num_buckets", 0), heads)]
+        if tensor.shape not in shapes:
             return False
     return True
