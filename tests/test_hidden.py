@@ -92,6 +92,21 @@ def test_a_dropout_rate_that_differs_is_a_culprit_unless_excused(theirs, ours, w
     assert parity.compare(*models, excuse=parity.Excuses(dropout=["f"]))
 
 
+def test_a_dropout_that_holds_its_rate_and_drops_nothing_is_told_so():
+    class IdleDropout(nn.Cell):
+        def __init__(self):
+            super().__init__()
+            self.chance = 0.5
+
+        def construct(self, x):
+            return x
+
+    (found,) = parity.compare(*chain(tnn.Dropout(0.5), IdleDropout())).culprits
+    assert found.fix.startswith("It holds that rate in chance, and never uses it")
+    (found,) = parity.compare(*chain(tnn.Dropout(0.5), nn.Dropout(p=0.0))).culprits
+    assert found.fix.startswith("Use a rate of 0.5")
+
+
 @pytest.mark.parametrize("ours", [nn.Dropout(p=0.1), nn.Dropout(0.9), nn.Identity()])
 def test_the_same_rate_passes_and_so_does_no_dropout_at_all(ours):
     assert parity.compare(*chain(tnn.Dropout(0.1), ours))

@@ -108,10 +108,10 @@ def rate_findings(bench: Bench, trace: Trace, theirs: Oracle) -> Iterator[tuple[
         for rate in unpaired if due else ():
             if not any(same_rate(rate, other) for other in due) and (rate or len(due) == 1):
                 _, nearest = min((min(abs(r - rate), abs(1 - r - rate)), r) for r in due)
-                yield node, _finding(frame, rate, nearest)
+                yield node, _finding(frame, rate, nearest, ours)
                 break
     for content, group in on_value.items():
-        yield from _on_one_value(group, bench.anchors.consumers[content], theirs)
+        yield from _on_one_value(group, bench.anchors.consumers[content], theirs, ours)
 
 
 def _rates_around(
@@ -132,7 +132,7 @@ def _rates_around(
 
 
 def _on_one_value(
-    group: list[tuple[Frame, float]], takers: list[Call], theirs: Oracle
+    group: list[tuple[Frame, float]], takers: list[Call], theirs: Oracle, ours: Rates
 ) -> Iterator[tuple[Node, Finding]]:
     due = [rate for call in takers if (rate := theirs.rate_of(call.node)) is not None]
     beside = [rate for call in takers if call.parent for rate in call.parent.rates]
@@ -141,7 +141,7 @@ def _on_one_value(
         for frame, rate in group:
             is_spare = not rate and len(group) > len(due)
             if not is_spare and not any(same_rate(rate, other) for other in due + beside):
-                yield frame.node, _finding(frame, rate, max(due))
+                yield frame.node, _finding(frame, rate, max(due), ours)
 
 
 def same_rate(one: float, other: float) -> bool:
@@ -157,6 +157,10 @@ def other_rate(rate: float, due: float) -> tuple[str, str]:
     return evidence, fix
 
 
-def _finding(frame: Frame, rate: float, due: float) -> Finding:
+def _finding(frame: Frame, rate: float, due: float, ours: Rates) -> Finding:
     place = locate(frame.node, frame, None, not frame.children)
-    return Finding("dropout", "", None, place, Diagnosis("dropout", *other_rate(rate, due)))
+    evidence, fix = other_rate(rate, due)
+    held = [name for name, number in ours.numbers(frame.node).items() if same_rate(number, due)]
+    if held and not rate and not frame.node.builtin:
+        fix = f"It holds that rate in {held[0]}, and never uses it. Call nn.Dropout(p={due:.3g})."
+    return Finding("dropout", "", None, place, Diagnosis("dropout", evidence, fix))

@@ -68,6 +68,14 @@ def name_the_rates(port):
                 setattr(cell, name, nn.Dropout(p=part.keep_prob))
 
 
+def drop_in_training(port):
+    """Its StableDropout returns its input, in training too."""
+    for _, cell in list(port.cells_and_names()):
+        for name, part in cell.name_cells().items():
+            if type(part).__name__ == "StableDropout":
+                setattr(cell, name, nn.Dropout(p=part.drop_prob))
+
+
 def follow_the_attention_type(port):
     """On short input it falls back to full attention, yet passes the sparse one's arguments."""
     for layer in port.encoder.layers:
@@ -82,6 +90,12 @@ def follow_the_attention_type(port):
         ("idefics2", "text_model", "attention-mask", mask_the_window),
         ("modernbert", "layers.1.attn", "rotary", give_local_layers_their_base),
         ("gpt_bigcode", "drop", "dropout", name_the_rates),
+        (
+            "sew-d",
+            "encoder.encoder.layer.0.attention.self.pos_dropout",
+            "dropout",
+            drop_in_training,
+        ),
         (
             "bigbird_pegasus",
             "encoder.layers.0.self_attn",
