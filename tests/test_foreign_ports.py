@@ -148,3 +148,18 @@ def test_stock_inputs_follow_the_references_signature(name, shapes):
     with torch.device("meta"):
         inputs = stock_inputs(parity.Text(), config, kind(config))
     assert {key: array.ndim for key, array in inputs.items()} == shapes
+
+
+@pytest.mark.parametrize(
+    "cast",
+    [
+        lambda layer: layer.to(dtype=ms.float16).weight,
+        lambda layer: layer.weight.astype(ms.float16),
+        lambda layer: layer.weight.half(),
+    ],
+)
+def test_a_constructor_may_cast_its_weights(cast):
+    before = ms.Tensor.to
+    weight = mindspore_side.built_lazily(lambda: cast(nn.Dense(2, 2, weight_init="ones")))
+    assert weight.dtype == ms.float16 and weight.asnumpy().tolist() == [[1, 1], [1, 1]]
+    assert ms.Tensor.to is before

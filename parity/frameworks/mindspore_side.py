@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import inspect
 import logging
-import math
 import os
 import re
 import sys
@@ -12,7 +11,7 @@ import traceback
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
-from functools import cache, partial
+from functools import cache, partial, partialmethod
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -24,7 +23,6 @@ from mindspore import nn, ops
 from mindspore.nn.utils import no_init_parameters
 
 from parity import trees
-from parity.chunks import CHUNK
 from parity.errors import CheckpointError, DeviceError, ModelError, summarise
 from parity.frameworks import compiling
 from parity.frameworks.adapter import Adapter, Observer
@@ -37,6 +35,8 @@ VERSION = str(ms.__version__)
 _PLUMBING = (compiling.SOURCE, f"{Path(__file__).parents[1]}{os.sep}", inspect.getfile(ExitStack))
 _EXECUTOR = ms.common.api._pynative_executor
 _NO_VALUES = re.compile(r"is uninitialized|has no device|device_address\] is null")
+_CASTS = {"to", "astype", "type", "float", "half", "bfloat16", "double"}
+_CASTS |= {"bool", "byte", "short", "int", "long"}
 _SLICE_FAULT = (
     "MindSpore's StridedSliceGrad failed in the port's backward pass. On the CPU it does so for an "
     "empty slice, and for one with a start and a step on any axis but the last, as in x[:, 1::2]. "
@@ -140,13 +140,27 @@ def uninitialised() -> Iterator[None]:
     """Build cells without drawing the random weights that loading would replace.
 
     A parameter gets its values once its ``data`` is asked for, or what is written there is lost.
+    So it does before a cast, which would end the process.
     """
 
     def prepared(parameter: Any, read: Callable[[], Any]) -> Any:
         parameter.init_data()
         return read()
 
-    with no_init_parameters(), patch.object(ms.Parameter, "data", data_through(prepared)):
+    def cast(method: Callable[..., Any], *given: Any, **named: Any) -> Any:
+        for tensor in (*given, *named.values()):
+            if isinstance(tensor, ms.Tensor) and tensor.has_init:
+                tensor.init_data()
+        return method(*given, **named)
+
+    casts: dict[str, Any] = {
+        name: partialmethod(partial(cast, getattr(ms.Tensor, name))) for name in _CASTS
+    }
+    with (
+        no_init_parameters(),
+        patch.object(ms.Parameter, "data", data_through(prepared)),
+        patch.multiple(ms.Tensor, **casts),
+    ):
         yield
 
 
@@ -262,6 +276,7 @@ class MindSporeAdapter(Adapter):
         super().__init__(model)
         self._rebound: dict[int, tuple[weakref.ref[Any], Any]] = {}
         self._calls_jit = False
+        self._is_on_host = current_device() == "cpu"
 
     @property
     def device(self) -> str:
@@ -288,7 +303,7 @@ class MindSporeAdapter(Adapter):
     def glance(self, tensor: Any) -> Array:
         """``asnumpy`` copies a view, and the result of every ``Dense`` on a sequence is one."""
         is_plain = type(tensor) is ms.Tensor and tensor.dtype == ms.float32 and not tensor.has_init
-        if not is_plain or math.prod(tensor.shape) < CHUNK or self.device != "cpu":
+        if not (is_plain and self._is_on_host and tensor.shape and all(tensor.shape)):
             return to_numpy(tensor)
         self.wait()
         return np.from_dlpack(_Lent(tensor))
