@@ -9,6 +9,7 @@ from mindspore import Parameter, nn, ops
 from parity.cli import main
 from parity.errors import UsageError
 from parity.harness.cases import Settings
+from parity.report.run import NotRun
 from parity.report.storage import load_run
 from parity.sweeping import summary
 from parity.sweeping.architectures import Architecture, declare, find_architectures
@@ -47,6 +48,11 @@ def test_each_architecture_gets_a_verdict_and_its_reason(name, verdict, detail, 
     job = Job("", tmp_path, Settings.parse("cpu", "cpu", ()))
     outcome = compare_one(mirror, *find_architectures(mirror, [name]), job)
     assert summary.verdict_of(outcome) == verdict and detail in summary.detail_of(outcome)
+
+
+def test_a_reason_that_opens_a_list_is_shown_with_its_first_entry():
+    outcome = NotRun("x", "2 weights cannot be settled:\n  a fits none\n  b fits none")
+    assert summary.detail_of(outcome) == "2 weights cannot be settled: a fits none"
 
 
 def test_a_weight_that_a_weight_norm_computes_needs_no_counterpart():

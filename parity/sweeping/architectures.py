@@ -75,7 +75,9 @@ def declare(library: ModuleType, architecture: Architecture, attention: str = "e
     if not is_config_class(kind):
         raise UsageError(f"{name} is not a model that is built from a transformers config.")
     config = shrink(config_of({}, f"The default {kind.__name__}", kind))
-    config._attn_implementation, config.dtype = "eager", "float32"
+    config._attn_implementation = "eager"
+    for part in _parts(config):
+        part.dtype = "float32"
     _require_small(reference, config)
     own = getattr(port, "config_class", kind)
     return Port(

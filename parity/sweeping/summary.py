@@ -25,7 +25,8 @@ def verdict_of(outcome: Outcome) -> str:
 
 def detail_of(outcome: Outcome) -> str:
     if isinstance(outcome, NotRun):
-        return outcome.message.strip().partition("\n")[0]
+        first, *rest = outcome.message.strip().splitlines() or [""]
+        return f"{first} {rest[0].strip()}" if rest and first.endswith(":") else first
     is_uncached = any(note.startswith(UNCACHED) for note in outcome.notes)
     return _findings(outcome) + "; runs only with use_cache=False" * is_uncached
 
