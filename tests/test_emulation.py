@@ -45,6 +45,14 @@ def test_mindspores_own_defaults_and_meanings_stay():
     np.testing.assert_allclose(normed.asnumpy(), 2 * small.asnumpy() * expected, rtol=1e-6)
 
 
+@pytest.mark.parametrize(("mode", "turned"), [(0, [-3, -4, 1, 2]), (1, [-2, 1, -4, 3])])
+def test_the_rotary_operator_turns_halves_or_neighbours_by_its_mode(mode, turned):
+    x = ms.Tensor(np.arange(1, 5, dtype=np.float32).reshape(1, 1, 1, 4))
+    with parity.emulate_missing_kernels():
+        found = ops.rotary_position_embedding(x, x * 0, ones(1, 1, 1, 4), mode)
+    assert found.asnumpy().ravel().tolist() == turned
+
+
 def is_undone():
     tensor = ones(2)
     tensor.add_(1)
@@ -264,6 +272,13 @@ def test_an_ascend_port_loads_compares_and_is_diagnosed(fault, culprits):
     assert [(culprit.path, culprit.cause) for culprit in result.culprits] == culprits
     assert result.passed == (not culprits)
     assert {"Embedding", "GeluExt", "InplaceAddExt"} <= set(result.environment.emulated)
+
+
+def test_gradients_are_compared_where_the_port_overwrites_a_cells_result():
+    with parity.emulate_missing_kernels():
+        reference, port = Reference(), ForAscend()
+        parity.load_weights(reference, port, IDS)
+        assert parity.compare_gradients(reference, port, IDS).passed
 
 
 def test_without_it_the_error_names_the_operator_the_layer_and_the_option():

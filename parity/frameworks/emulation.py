@@ -20,6 +20,7 @@ from parity.frameworks.kernels import Interception, Kernel
 _HALVES = (ms.float16, ms.bfloat16)
 _OF_DTYPE = ("data type", "dtype support list")
 _TRUNCATING = 1
+_REDUCTIONS = ("Any", "LinalgVectorNorm", "MeanExt", "ReduceAll", "SumExt")
 _APPROXIMATED: dict[str, Callable[[Any], Any]] = {"Exp": np.exp, "Log": np.log, "Tanh": np.tanh}
 _ROUNDING, _TINY = 5e-7, 1e-30
 
@@ -75,8 +76,12 @@ def _gets_wrong(name: str, arguments: Any) -> bool:
     """Where the CPU has a kernel, but not one that does all that Ascend's does."""
     if name == "SoftplusExt":  # it has no backward kernel
         return emulation_bridge.is_recording() and _on_cpu()
+    if name == "DivMods" and (_is_float(arguments[0]) or isinstance(arguments[1], float)):
+        return arguments[2] is not None and _on_cpu()  # it cannot round a quotient by a number
     if name.startswith("DivMod") and not _is_float(arguments[0]):  # it cannot truncate integers
         return arguments[2] == _TRUNCATING and _on_cpu()
+    if name in _REDUCTIONS:  # of nothing, it gives whatever lay in memory
+        return not arguments[0].size and _on_cpu()
     if name == "Round":
         return bool(arguments[1:] and arguments[1]) and _on_cpu()
     if name == "Softmax" and arguments[0].dtype == ms.float32 and _on_cpu():

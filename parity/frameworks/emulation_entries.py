@@ -102,7 +102,7 @@ def _whole(operand: Any) -> Any:
     if isinstance(operand, list):
         return list(map(_whole, operand))
     is_view = isinstance(operand, ms.Tensor) and bridge.is_partial_view(operand)
-    return operand.contiguous() if is_view else operand
+    return operand.clone() if is_view else operand
 
 
 def _listed(entry: Entry) -> Entry:

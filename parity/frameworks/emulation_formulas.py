@@ -34,6 +34,7 @@ RENAMED = {
     "NLLLoss": "nll_loss_forward",
     "NLLLoss2d": "nll_loss2d_forward",
     "NotEqual": "ne",
+    "ReduceAll": "all",
     "ReverseV2": "flip",
     "Select": "where",
     "Transpose": "permute",

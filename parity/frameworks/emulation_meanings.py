@@ -122,6 +122,11 @@ def _decoded(name: str, key: str, value: Any) -> Any:
 
 @cache
 def _words(name: str, key: str) -> dict[int, str]:
+    kind = getattr(gen_ops_prim, name, None)
+    methods = (kind.__init__, kind.__call__) if kind else ()
+    places = (inspect.signature(method).parameters.get(key) for method in methods)
+    if any(place and type(place.default) is int for place in places):  # it is a number here
+        return {}
     found = {}
     for word in _WORDS[key]:
         with suppress(RuntimeError, ValueError):  # not one of this operator's words

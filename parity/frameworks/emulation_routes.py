@@ -18,6 +18,7 @@ from mindspore.ops import tensor_method
 from mindspore.ops.auto_generate import gen_ops_prim as operators
 
 from parity.emulation import ledger
+from parity.frameworks import emulation_indexing as indexing
 from parity.frameworks.emulation_entries import replaced, wrapped_entries
 from parity.frameworks.mindspore_side import data_through
 
@@ -165,7 +166,10 @@ def as_on_ascend() -> Iterator[None]:
         return
     changes = [
         *wrapped_entries(),
+        *indexing.cutting_by_slices(),
         (ms.Parameter, "data", data_through(_settable)),
+        (ms.Tensor, "_getitem_origin", indexing.reading(ms.Tensor._getitem_origin)),
+        (ms.Tensor, "_setitem_origin", indexing.writing(ms.Tensor._setitem_origin)),
         *((tensor_method, name, route) for name, route in _REFUSED.items()),
         *((tensor_method, n, _either(getattr(tensor_method, n), *r)) for n, r in _OLDER.items()),
         *((ms.Tensor, name, route) for name, route in _IN_PLACE.items()),

@@ -42,11 +42,17 @@ class _Gate(_Function):
     @staticmethod
     def forward(ctx: Any, tensor: Any, replacement: Any, passing: Callable[[Any], Any]) -> Any:
         ctx.passing = passing
-        return tensor if replacement is None else replacement
+        # An argument that is handed back counts as a view, and refuses an in-place write.
+        return ops.stop_gradient(tensor if replacement is None else replacement)
 
     @staticmethod
     def backward(ctx: Any, gradient: Any) -> Any:
         return ctx.passing(gradient), None, None
+
+
+def _is_ours(function: Any) -> bool:
+    """A gate or an emulated operator, which is no custom function of the port's."""
+    return isinstance(function, type) and function.__module__.startswith("parity.")
 
 
 class _Context:
@@ -254,10 +260,11 @@ class Walk:
             least = 0 if kind.startswith(_MOVES) else 1 if kind.startswith(_ARITHMETIC) else 2
             self._reached[number] = {name: max(doubt, least) for name, doubt in found.items()}
             if isinstance(operator, _Function.__base__):
-                kinds = (each for each in _Function.__subclasses__() if each.__name__ == kind)
+                kinds = [each for each in _Function.__subclasses__() if each.__name__ == kind]
                 codes = (each.backward.__code__ for each in kinds)
                 place = next(((code.co_filename, code.co_firstlineno) for code in codes), None)
-                self.functions.append((place, found))
+                if not any(map(_is_ours, kinds)):
+                    self.functions.append((place, found))
         return self._reached[number]
 
 
@@ -268,7 +275,7 @@ def overruling(is_lifted: Callable[[Device, list[Any]], bool]) -> Iterator[None]
     def asking(device: Device, usual: Any, lifted: Any) -> Any:
         def call(owner: Any, *args: Any, **kwargs: Any) -> Any:
             tensors = [t for _, t in trees.leaves((owner, args), ms.Tensor) if t._requires_grad]
-            skips = owner is not _Gate and tensors and is_lifted(device, tensors)
+            skips = not _is_ours(owner) and tensors and is_lifted(device, tensors)
             return (lifted if skips else usual)(owner, *args, **kwargs)
 
         return call
