@@ -313,3 +313,20 @@ def test_one_wrong_element_deep_in_a_large_table(transposed):
     assert [c.cause for c in parity.compare(reference, port(), (np.arange(5),)).culprits] == [
         "weight-not-loaded"
     ]
+
+
+def test_a_step_that_the_reference_does_once_is_not_done_again():
+    def forward(self, x):
+        if not self.is_scaled:
+            self.a.weight.data /= 2
+            self.a.register_forward_hook(lambda *_: None)
+            self.is_scaled = True
+        return self.a(x)
+
+    reference = module(forward, a=tnn.Linear(16, 8))
+    reference.is_scaled = False
+    weight = reference.a.weight.detach().clone()
+    port = cell(lambda s, x: s.a(x), a=dense(reference.a))
+    for _ in range(2):
+        parity.compare(reference, port, (X,))
+    assert torch.equal(reference.a.weight, weight / 2) and len(reference.a._forward_hooks) == 1

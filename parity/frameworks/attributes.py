@@ -30,6 +30,18 @@ class Snapshot:
                 held.clear()
                 (held.extend if isinstance(held, list) else held.update)(content)
 
+    def unless_set_up(self) -> None:
+        """Leave all as it is if a flag has flipped.
+
+        That marks a step to be done once, such as adding hooks or rescaling weights. It would be
+        done again on top of itself.
+        """
+        for _, attributes, own, _ in self._saved:
+            flags = (name for name, now in attributes.items() if type(now) is bool)
+            if any(attributes[n] is not own.get(n) for n in flags if n not in self._inherited):
+                return
+        self()
+
     def changes(self) -> dict[tuple[Node, str], Any]:
         """The attributes that hold other objects by now."""
         return {

@@ -270,7 +270,8 @@ class TorchAdapter(Adapter):
         backends: Any = torch.backends
         with ExitStack() as undo:
             undo.enter_context(torch.no_grad())
-            undo.callback(Snapshot(self))  # such as the longest input that a rotary table has seen
+            # Such as the longest input that a rotary table has seen.
+            undo.callback(Snapshot(self).unless_set_up)
             for part in self.parts.values():
                 if part.training:
                     undo.callback(setattr, part, "training", True)
