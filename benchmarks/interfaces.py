@@ -5,14 +5,13 @@ two models, or only imports NumPy if the feature needs no model.
 """
 
 import argparse
-import os
 import shlex
 import statistics
 import subprocess
 import sys
 import tempfile
+from contextlib import chdir
 from functools import cache, partial
-from pathlib import Path
 
 from common import seconds
 from features import FEATURES, Subject
@@ -98,14 +97,12 @@ def main():
     parity.use_device("cpu")
     print("| Feature | Input | Floor | Library | Command | pytest |\n|---|---|---|---|---|---|")
     for size in given.size or ("small", "large"):
-        with tempfile.TemporaryDirectory() as folder:
-            os.chdir(folder)
+        with tempfile.TemporaryDirectory() as folder, chdir(folder):
             subject = Subject(size == "large")
             subject.write_files()
             interfaces = given.through or ("library", "command", "pytest")
             for row in rows(subject, given.features or FEATURES, interfaces):
                 print(f"| {row} |", flush=True)
-            os.chdir(Path(__file__).parent)
 
 
 if __name__ == "__main__":

@@ -4,10 +4,6 @@ import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache
-from typing import TypeVar
-
-T = TypeVar("T")
-Part = TypeVar("Part")
 
 CHUNK = 1 << 17
 """Elements worked on at a time: few enough for the processor's cache, enough to outweigh Python."""
@@ -19,12 +15,12 @@ def row_chunks(rows: int, width: int = 1, size: int = CHUNK) -> list[slice]:
     return [slice(start, start + step) for start in range(0, rows, step)]
 
 
-def meanwhile(work: Callable[[], T]) -> Future[T]:
+def meanwhile[T](work: Callable[[], T]) -> Future[T]:
     """Do this while the port runs. MindSpore leaves a core idle often enough to make it cheap."""
     return _worker(os.getpid()).submit(work)
 
 
-def shared_out(work: Callable[[Part], T], parts: Sequence[Part]) -> list[T]:
+def shared_out[Part, T](work: Callable[[Part], T], parts: Sequence[Part]) -> list[T]:
     """``map``, with a second thread's help if there are enough parts and it is free in time."""
     if len(parts) < _WORTH_SHARING:
         return list(map(work, parts))

@@ -11,7 +11,7 @@ from importlib import import_module
 
 from parity import __version__, process
 from parity.commands import COULD_NOT_RUN, INTERRUPTED, complain
-from parity.errors import ParityError, suggest
+from parity.errors import NO_MINDSPORE, ParityError, lacks_mindspore, suggest
 
 _COMMANDS = (
     *("check", "fuzz", "train", "ranks", "sweep", "record", "losses"),
@@ -36,8 +36,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         return INTERRUPTED
     except BrokenPipeError:  # whoever read the output, such as head, has had enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    except Exception:  # Python's own exit code, 1, would say that the port diverges
-        traceback.print_exc()
+    except Exception as error:  # Python's own exit code, 1, would say that the port diverges
+        if lacks_mindspore(error):
+            complain(NO_MINDSPORE)
+        else:
+            traceback.print_exc()
     return COULD_NOT_RUN
 
 

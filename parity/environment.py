@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable
 from dataclasses import replace
 from functools import wraps
-from typing import TYPE_CHECKING, ParamSpec
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -17,8 +17,6 @@ from parity.result import Environment, Result
 if TYPE_CHECKING:
     from parity.frameworks.mindspore_side import MindSporeAdapter
     from parity.frameworks.torch_side import TorchAdapter
-
-_P = ParamSpec("_P")
 
 
 def versions(*packages: str) -> dict[str, str]:
@@ -42,11 +40,11 @@ def environment_of(theirs: TorchAdapter, ours: MindSporeAdapter, dtype: str) -> 
     )
 
 
-def listing_emulated(comparison: Callable[_P, Result]) -> Callable[_P, Result]:
+def listing_emulated[**P](comparison: Callable[P, Result]) -> Callable[P, Result]:
     """Make its result list the operators that were emulated during the call."""
 
     @wraps(comparison)
-    def compare(*arguments: _P.args, **options: _P.kwargs) -> Result:
+    def compare(*arguments: P.args, **options: P.kwargs) -> Result:
         with noted() as names:
             result = comparison(*arguments, **options)
         return replace(result, environment=replace(result.environment, emulated=sorted(names)))

@@ -5,6 +5,7 @@ import sys
 import traceback
 from collections.abc import Iterable
 from difflib import get_close_matches
+from importlib.util import find_spec
 
 from parity.emulation import ledger
 
@@ -25,6 +26,12 @@ _NO_KERNEL = re.compile(
     r"|(\w+)'? (?:only supports Ascend|is only supported on Ascend|method support Ascend only)"
     r"|'(\w+)' is not supported on this device",
     re.IGNORECASE,
+)
+NO_MINDSPORE = (
+    "MindSpore is not installed, and version 2.10 has no build for a Python after 3.12. This is "
+    f"Python {sys.version_info.major}.{sys.version_info.minor}. Install parity with its "
+    "dependencies in an environment of Python 3.12. Without MindSpore, `parity.record`, "
+    "`parity attention`, `parity losses` and `parity report` still work."
 )
 
 
@@ -83,6 +90,15 @@ def lacking_kernel(error: BaseException) -> str | None:
     return None
 
 
+def require_mindspore() -> None:
+    if not find_spec("mindspore"):
+        raise UsageError(NO_MINDSPORE)
+
+
+def lacks_mindspore(error: BaseException) -> bool:
+    return isinstance(error, ModuleNotFoundError) and error.name == "mindspore"
+
+
 def is_library(module: str) -> bool:
     """Whether the module of this name is none of the user's."""
     return (package := module.partition(".")[0]) in _LIBRARIES or package in _HELPERS
@@ -102,6 +118,8 @@ def origin(error: BaseException) -> str:
 
 
 def _remedy(error: BaseException) -> str:
+    if lacks_mindspore(error):
+        return f"{NO_MINDSPORE}\n"
     if not (kernel := lacking_kernel(error)):
         return ""
     if ledger.is_emulating():

@@ -3,18 +3,13 @@
 import json
 import os
 import re
-import sys
+import tomllib
 import unicodedata
 import uuid
 from pathlib import Path
 from typing import Any
 
 from parity.errors import UsageError
-
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
 
 _SLIPS = {
     r"^\s*```": "Remove the code fence.",

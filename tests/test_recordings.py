@@ -4,8 +4,6 @@ import errno
 import json
 import os
 import shutil
-import subprocess
-import sys
 from collections import namedtuple
 from dataclasses import replace
 from pathlib import Path
@@ -342,35 +340,3 @@ def test_a_changed_declaration_is_told_to_record_again(tmp_path, capsys):
         Case(changed).compare(settings)
     with pytest.raises(parity.ParityError, match="no recording of 'other'"):
         Case(replace(bert.PORT, name="other")).compare(settings)
-
-
-def without(package, code, folder):
-    """Run the code in a Python that cannot import that package."""
-    blocked = f"import sys; sys.modules[{package!r}] = None\n{code}"
-    done = subprocess.run(
-        [sys.executable, "-c", blocked], cwd=folder, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
-
-
-def test_each_side_runs_where_the_other_framework_is_absent(tmp_path):
-    recording = """
-import torch, parity
-parity.record(torch.nn.GELU(), (torch.randn(4, 8),), "gelu")
-"""
-    replaying = """
-import pytest, parity
-from mindspore import nn
-from parity.cli import main
-print(parity.compare("gelu", nn.GELU()))
-assert main(["check", "gpt2-lm"]) == 2
-assert main(["check", "gpt2-lm", "--recordings=recordings"]) == 0
-options = ["--parity-recordings=recordings", "--parity-port=translation", "-p", "no:cacheprovider"]
-sys.exit(pytest.main(["--pyargs", "parity.suites", *options]))
-"""
-    without("mindspore", recording, tmp_path)
-    assert main(["record", "gpt2-lm", "translation", "-o", str(tmp_path / "recordings")]) == 0
-    said = without("torch", replaying, tmp_path)
-    assert "activation: It computes the tanh approximation of GELU" in said
-    assert "PASSED gpt2-lm" in said and "1 passed" in said

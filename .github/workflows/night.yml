@@ -11,10 +11,6 @@ on:
         description: The runner's labels, as JSON.
         type: string
         default: '["ubuntu-latest"]'
-      python:
-        description: For a hosted runner. A self-hosted one brings its own python3.
-        type: string
-        default: "3.11"
       tox-env:
         type: string
         default: nightly
@@ -45,7 +41,7 @@ jobs:
       - if: ${{ runner.environment == 'github-hosted' }}
         uses: actions/setup-python@v6
         with:
-          python-version: ${{ inputs.python }}
+          python-version-file: .python-version
       - name: Make room for the frameworks and the checkpoints
         if: ${{ runner.environment == 'github-hosted' }}
         run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
@@ -62,7 +58,7 @@ jobs:
           OPTIONS: ${{ inputs.options }}
           TOXENV: ${{ inputs.tox-env }}
         run: |
-          python3 -m venv "$RUNNER_TEMP/tox"
+          python3.12 -m venv "$RUNNER_TEMP/tox"
           "$RUNNER_TEMP/tox/bin/pip" install --quiet 'tox>=4,<5'
           read -ra options <<< "$OPTIONS"
           # Interrupted ahead of the job's limit, the run still writes its report.

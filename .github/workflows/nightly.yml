@@ -26,7 +26,6 @@ jobs:
     with:
       name: newest
       tox-env: newest
-      python: "3.12"
       options: --skip pretrained-graph
     secrets:
       HF_TOKEN: ${{ secrets.HF_TOKEN }}
@@ -47,7 +46,7 @@ jobs:
           persist-credentials: false
       - uses: actions/setup-python@v6
         with:
-          python-version: "3.11"
+          python-version-file: .python-version
       - name: Make room for the frameworks
         run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
       - run: pip install tox

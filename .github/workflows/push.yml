@@ -24,7 +24,9 @@ jobs:
           persist-credentials: false
       - uses: actions/setup-python@v6
         with:
-          python-version: "3.11"
+          python-version: |
+            3.15
+            3.12
       - name: Make room for the frameworks and the checkpoints
         run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
       - run: .ci/run

@@ -9,12 +9,9 @@ import re
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import TypeVar
 
 from parity.attention.cases import AttentionCase
 from parity.attention.kernels import AttentionKernel
-
-T = TypeVar("T")
 
 _SELF = Path("/proc/self")
 _GROUPS = Path("/sys/fs/cgroup")
@@ -55,7 +52,7 @@ def available() -> int | None:
     return min(amounts, default=None)
 
 
-def peak_of(call: Callable[[], T]) -> tuple[T, int | None]:
+def peak_of[T](call: Callable[[], T]) -> tuple[T, int | None]:
     """The call's result, and the bytes that it had in use. None unless this is Linux.
 
     MindSpore's pool never gives memory back, so the resident size misses whatever is reused. The

@@ -59,7 +59,7 @@ def encode(tensors: Tensors, remark: str) -> Iterator[bytes | Array]:
     """The file's content, in pieces."""
     checksum = 0
     for piece in _messages(tensors, remark):
-        checksum = zlib.crc32(piece, checksum)  # type: ignore[arg-type]
+        checksum = zlib.crc32(piece, checksum)
         yield piece
     yield _CHECKSUM + checksum.to_bytes(_CHECKSUM_BYTES, "big")
 

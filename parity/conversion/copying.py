@@ -92,7 +92,7 @@ def write_all(file: BinaryIO, pieces: Iterable[bytes | Array]) -> None:
     pending: deque[tuple[Future[int], int]] = deque()
     with ThreadPoolExecutor(1, "parity") as writer:
         for piece in pieces:
-            content = memoryview(piece)  # type: ignore[arg-type]
+            content = memoryview(piece)
             while pending and sum(size for _, size in pending) + content.nbytes > _WAITING:
                 pending.popleft()[0].result()
             while pending and pending[0][0].done():

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -17,7 +17,6 @@ from parity.judging.measure import BLOCKED, measure
 from parity.records import Array, Value, Weight
 from parity.steps import Changes, Step, rerun
 
-_T = TypeVar("_T")
 _SAMPLE = 4096
 _ROUNDS = 10
 _FEWEST_TO_FIT = 6
@@ -91,7 +90,7 @@ class Scene:
                 reached[later] = None
         return list(reached)[1:]
 
-    def shared(self, find: Callable[[Scene], _T]) -> _T:
+    def shared[T](self, find: Callable[[Scene], T]) -> T:
         """What that function finds, worked out once for all diagnosers."""
         if find not in self._found:
             self._found[find] = find(self)

@@ -15,7 +15,7 @@ from typing import Any
 from parity.capture.inputs import Inputs
 from parity.comparison import compare, require_models
 from parity.emulation.emulating import emulating_if
-from parity.errors import ModelError, ParityError, UsageError, origin, summarise
+from parity.errors import ModelError, ParityError, UsageError, origin, require_mindspore, summarise
 from parity.frameworks.devices import Device
 from parity.generating import require_decoder
 from parity.generation.names import takes_cache
@@ -96,6 +96,7 @@ class Settings:
 
     def use_devices(self) -> None:
         """Set up this process. It must come before any port is imported."""
+        require_mindspore()
         from parity.frameworks import mindspore_side
 
         if not self.recordings and not find_spec("torch"):

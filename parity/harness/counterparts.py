@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any
 
 from parity.configs.reading import CONFIG_FILE, Fields, config_of, is_config, read_fields
 from parity.conversion.models import Models
@@ -23,7 +23,7 @@ from parity.wording import some
 if TYPE_CHECKING:
     from parity.harness.port import Port
 
-PortName: TypeAlias = "Port | str"
+type PortName = Port | str
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import re
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from parity.files import write_text
 from parity.report.documents import read_document
@@ -14,7 +14,6 @@ from parity.report.storage import record_in, to_plain
 VERSION = 1
 NIGHT_FILE = "night.json"
 
-_Record = TypeVar("_Record")
 _MOST_MEGABYTES = 64
 # A string holds no line break, so this matches only a list or object of bare values.
 _FIGURES = re.compile(r'[\[{]\n(?: +(?:"\w+": )?[-+.\w]+,?\n)+ *[\]}]')
@@ -30,7 +29,7 @@ def save(path: Path, record: Any, what: str) -> None:
     write_text(path, text_of(record), what)
 
 
-def load(path: Path, kind: type[_Record], what: str, remedy: str) -> _Record:
+def load[Record](path: Path, kind: type[Record], what: str, remedy: str) -> Record:
     document = read_document(path, _format(kind), VERSION, what, remedy, _MOST_MEGABYTES)
     return record_in(path, kind, document, remedy)
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from parity.environment import versions
-from parity.errors import DeviceError, ParityError
+from parity.errors import DeviceError, ParityError, require_mindspore
 from parity.frameworks.devices import Device
 from parity.nightly import storage
 from parity.nightly.records import Platform, Survey
@@ -28,6 +28,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 @pytest.hookimpl(tryfirst=True)
 def pytest_cmdline_main(config: pytest.Config) -> int:
     try:
+        require_mindspore()
         storage.save(config.option.nightly_survey, _survey(config), "the survey")
     except ParityError as error:
         raise pytest.UsageError(str(error)) from None

@@ -8,7 +8,7 @@ import textwrap
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from datetime import datetime, timezone
+from datetime import UTC, datetime
 
 from parity.files import write_text
 from parity.operators.records import (
@@ -66,7 +66,7 @@ class Examination:
         document = {
             "format": FORMAT,
             "version": VERSION,
-            "created": datetime.now(timezone.utc).isoformat(timespec="seconds"),
+            "created": datetime.now(UTC).isoformat(timespec="seconds"),
             "passed": self.passed,
             "platform": vars(self.platform),
             "kernels": [

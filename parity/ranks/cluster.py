@@ -14,7 +14,7 @@ import tempfile
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import psutil
 
@@ -43,8 +43,6 @@ _ANOTHER_LAUNCH = (
     "MINDSPORE_HCCL_CONFIG_PATH",
     "DEVICE_ID",
 )
-
-_Result = TypeVar("_Result")
 
 
 def cards_of(device: Device | str, ranks: int) -> list[Device]:
@@ -154,7 +152,7 @@ class Cluster:
         if keeper:
             keeper.communicate(b"stop")
 
-    def run(self, job: Job[_Result]) -> list[_Result]:
+    def run[T](self, job: Job[T]) -> list[T]:
         """Each rank's result."""
         self.start()
         post = self.folder / f"job-{self._jobs}"

@@ -3,21 +3,19 @@
 from __future__ import annotations
 
 import marshal
-import os
 import pickle
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager, chdir
 from dataclasses import dataclass
 from pathlib import Path
 from types import CodeType
-from typing import Any, TypeVar
+from typing import Any
 
 import cloudpickle
 
 POLL = 0.02
-_Result = TypeVar("_Result")
-Job = Callable[["Seat"], _Result]
+type Job[T] = Callable[[Seat], T]
 """What every rank runs."""
 
 
@@ -79,12 +77,6 @@ class Seat:
     def take_over(self) -> Any:
         return get(self.folder / f"handed-{self.rank - 1}")
 
-    @contextmanager
-    def at_home(self) -> Iterator[None]:
+    def at_home(self) -> AbstractContextManager[None]:
         """For code that may read a relative path. What MindSpore writes goes to the launch's."""
-        before = Path.cwd()
-        os.chdir(self.home)
-        try:
-            yield
-        finally:
-            os.chdir(before)
+        return chdir(self.home)

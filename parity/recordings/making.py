@@ -7,7 +7,7 @@ import os
 import sys
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
-from datetime import datetime, timezone
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -132,7 +132,7 @@ class _Maker:
         self._progress("fingerprinting its weights")
         weights = [self._held(weight, measured) for weight in self._weights]
         return Index(
-            created=datetime.now(timezone.utc).isoformat(timespec="seconds"),
+            created=datetime.now(UTC).isoformat(timespec="seconds"),
             versions=versions("torch", "transformers"),
             device=live.adapter.device,
             dtype=given,

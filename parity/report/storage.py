@@ -7,7 +7,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
@@ -21,8 +21,6 @@ from parity.result import Result
 FORMAT = "parity-results"
 VERSION = 4
 """Each version only adds fields that have defaults, so the earlier ones read as they are."""
-
-_Record = TypeVar("_Record")
 
 
 @cache
@@ -41,8 +39,8 @@ def to_plain(record: Any) -> dict[str, Any]:
     return {"passed": record.passed, **plain} if isinstance(record, Result | Run) else plain
 
 
-def from_plain(kind: type[_Record], plain: Any) -> _Record:
-    record: _Record = _codec(kind).validate_python([plain])[0]  # type: ignore[arg-type]
+def from_plain[Record](kind: type[Record], plain: Any) -> Record:
+    record: Record = _codec(kind).validate_python([plain])[0]  # type: ignore[arg-type]
     return record
 
 
@@ -68,9 +66,9 @@ def load_run(path: str | os.PathLike[str]) -> Run:
     return record_in(path, Run, {"results": None, **document}, remedy)
 
 
-def record_in(
-    path: str | os.PathLike[str], kind: type[_Record], document: Any, remedy: str
-) -> _Record:
+def record_in[Record](
+    path: str | os.PathLike[str], kind: type[Record], document: Any, remedy: str
+) -> Record:
     """The record in a document that was read from that file."""
     try:
         return from_plain(kind, document)

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -26,7 +26,6 @@ from parity.runs.free import FreeRun, Gauge, measure_finals, run_free
 from parity.runs.tape import Cursor, Difference, Follower, Take, gates_of, record_tape
 from parity.runs.trace import Frame, Site, Trace
 
-_T = TypeVar("_T")
 _Run = Callable[[Listener], Any]
 
 
@@ -171,9 +170,9 @@ class _Inspection:
                 return differences
         return self._with_taps({self._tape.node: self._gates[self._tape.node]}, False, self._follow)
 
-    def _with_taps(
-        self, gates: Mapping[Node, set[Gate]], anew: bool, work: Callable[[_Run], _T]
-    ) -> _T:
+    def _with_taps[T](
+        self, gates: Mapping[Node, set[Gate]], anew: bool, work: Callable[[_Run], T]
+    ) -> T:
         from parity.frameworks.taps import tapping
 
         self._reset()

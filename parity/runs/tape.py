@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
@@ -133,10 +133,7 @@ class _Call(Protocol):
     def children(self) -> Sequence[Any]: ...
 
 
-C = TypeVar("C", bound=_Call)
-
-
-class Cursor(Generic[C]):
+class Cursor[C: _Call]:
     """A listener that keeps its place in the calls of an earlier pass."""
 
     def __init__(self, first: Sequence[C]) -> None:

@@ -12,7 +12,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
 from itertools import product
-from typing import Any, TypeVar
+from typing import Any
 
 from parity.errors import ModelError
 from parity.frameworks.trainer import Trainer
@@ -25,7 +25,6 @@ from parity.training.outcome import TrainingCulprit
 from parity.training.pair import Pair
 from parity.wording import numbered
 
-T = TypeVar("T")
 Match = tuple[Drop, Drop]
 """The reference's, and the port's."""
 
@@ -240,7 +239,7 @@ def _can_be_tried(a: Drop, b: Drop) -> bool:
     return a.takes_factor and b.takes_factor and _may_be_one(a, b)
 
 
-def _alike(things: list[T], drop_of: Callable[[Any], Drop] = lambda drop: drop) -> list[list[T]]:
+def _alike[T](things: list[T], drop_of: Callable[[Any], Drop] = lambda drop: drop) -> list[list[T]]:
     """Those that come of the same code in every block."""
     groups: dict[object, list[T]] = defaultdict(list)
     for thing in things:

@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
 from parity.records import Array
 from parity.steps import Step
-
-_T = TypeVar("_T")
 
 GROSS = 0.05
 """No rounding makes so large an error."""
@@ -27,7 +25,7 @@ WAVES = ("cos", "sin", "polar")
 SLIDING = tuple(f"{kind}{n}d" for kind in ("conv", "max_pool", "avg_pool") for n in (1, 2, 3))
 
 
-def last(candidates: Iterable[_T], most: int = 8) -> list[_T]:
+def last[T](candidates: Iterable[T], most: int = 8) -> list[T]:
     """Those nearest to the wrong tensor. Each one that is tried costs a run of the later steps."""
     return list(candidates)[-most:]
 
