@@ -4,11 +4,11 @@ import mindspore as ms
 import numpy as np
 import pytest
 import torch
-from mindspore import nn, ops
+from mindspore import mint, nn, ops
 from torch import nn as tnn
 
 import parity
-from tests.zoo import caching, culprits
+from tests.zoo import caching, copy, culprits
 from tests.zoo.quick import X, cell, dense, module, norm
 
 
@@ -129,16 +129,37 @@ def test_the_rate_of_the_frameworks_attention_is_compared():
         assert culprits(parity.compare(reference, port, (X,))) == due
 
 
-def test_a_rate_that_goes_to_a_function_is_compared():
+@pytest.mark.parametrize("functions", [ops, mint.nn.functional])
+def test_a_rate_that_goes_to_a_function_is_compared(functions):
     def construct(self, x):
-        return self.b(ops.dropout(self.a(x), self.rate, training=self.training))
+        return self.b(functions.dropout(self.a(x), self.rate, training=self.training))
 
     reference = module(
         lambda s, x: s.b(s.f(s.a(x))), a=tnn.Linear(16, 16), f=tnn.Dropout(0.1), b=tnn.Linear(16, 8)
     )
     for rate, due in ((0.1, []), (0.3, [""])):
         port = cell(construct, a=dense(reference.a), b=dense(reference.b), rate=rate)
-        assert culprits(parity.compare(reference, port, (X,))) == due
+        with parity.emulate_missing_kernels():
+            assert culprits(parity.compare(reference, port, (X,))) == due
+
+
+@pytest.mark.parametrize(("rate", "due"), [(0.1, []), (0.9, ["f"])])
+def test_a_rate_is_compared_where_no_cell_around_it_has_a_counterpart(rate, due):
+    def forward(self, x):
+        return self.b(torch.nn.functional.dropout(self.a(x), 0.1, self.training))
+
+    body = module(forward, a=tnn.Linear(16, 16), b=tnn.Linear(16, 8))
+    ends = {"first": tnn.Linear(16, 16), "last": tnn.Linear(8, 4, bias=False)}
+    reference = module(lambda s, x: s.last(s.body(s.first(x))), body=body, **ends)
+    port = cell(
+        lambda s, x: s.b(s.f(s.a(s.first(x)))) @ s.last.weight.T,
+        first=dense(reference.first),
+        a=dense(body.a),
+        f=nn.Dropout(p=rate),
+        b=dense(body.b),
+        last=copy(nn.Dense(8, 4, has_bias=False), reference.last),
+    )
+    assert culprits(parity.compare(reference, port, (X,))) == due
 
 
 def written_gelu(self, x):

@@ -152,18 +152,19 @@ def _differ(one: Any, other: Any) -> bool:
 
 @contextmanager
 def hearing_dropout(heard: Callable[[Any, float], None]) -> Iterator[None]:
-    """Tell of each idle ``ops.dropout`` in a cell's own code, with the cell and the rate."""
-    from mindspore import ops
+    """Tell of each idle dropout function in a cell's own code, with the cell and the rate."""
+    from mindspore import mint, ops
 
-    dropout = ops.dropout
+    def hearing(dropout: Callable[..., Any]) -> Callable[..., Any]:
+        def call(input: Any, p: float = 0.5, training: bool = True, *args: Any, **kw: Any) -> Any:
+            code = (caller := sys._getframe(1)).f_code
+            if not training and code.co_argcount and "training" in code.co_names:
+                heard(caller.f_locals.get(code.co_varnames[0]), p)
+            return dropout(input, p, training, *args, **kw)
 
-    def hearing(
-        input: Any, p: float = 0.5, training: bool = True, *args: Any, **kwargs: Any
-    ) -> Any:
-        caller = sys._getframe(1)
-        if not training and caller.f_code.co_argcount and "training" in caller.f_code.co_names:
-            heard(caller.f_locals.get(caller.f_code.co_varnames[0]), p)
-        return dropout(input, p, training, *args, **kwargs)
+        return call
 
-    with patch.object(ops, "dropout", hearing):
+    with ExitStack() as undo:
+        for module in (ops, mint.nn.functional):
+            undo.enter_context(patch.object(module, "dropout", hearing(module.dropout)))
         yield

@@ -118,8 +118,9 @@ def _rates_around(
     frame: Frame, theirs: Oracle, called: Mapping[Node, list[Call]], takes_scores: bool
 ) -> set[float]:
     """What the rate may be, where no module of the reference takes the same tensor."""
-    for outer in (outer for outer in frame.lineage() if outer.span and outer.counterparts):
-        nodes = list(outer.counterparts[0].node.walk())
+    paired = [f.counterparts[0].node for f in frame.lineage() if f.span and f.counterparts]
+    for outer in [*paired, theirs.root]:
+        nodes = list(outer.walk())
         rates = {node: rate for node in nodes if (rate := theirs.rate_of(node)) is not None}
         calls = (call for node in nodes if node not in rates for call in called.get(node, ()))
         unseen = theirs.rates_stated(nodes) | {rate for call in calls for rate in call.rates}
