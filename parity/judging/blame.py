@@ -144,7 +144,10 @@ class _Tracer:
         culprit = self._behind(maker, site, failure)
         if not culprit and wrong_arguments(maker, failure.expected.value, self._trace):
             return maker.parent or maker, maker.inputs[0]
-        if not culprit and not maker.span and not maker.counterparts:
+        if not culprit and maker.counterparts and (counter := self._wrong_indices(maker)):
+            return counter, maker.inputs[0]
+        is_unpaired = not maker.span and not maker.counterparts
+        if not culprit and (is_unpaired or self._was_let_off(maker)):
             culprit = unfinished(maker, self._trace)
         if not (culprit or maker.inputs_known or maker.node in self._unloaded):
             # The framework's cells are not blamed on a guess.
@@ -152,6 +155,12 @@ class _Tracer:
         if not culprit:
             self.presumed.add(site)
         return culprit or maker, self._trace.sites[item.born]
+
+    def _was_let_off(self, frame: Frame) -> bool:
+        """A part took the cell's input for the one due, as a norm does at any scale."""
+        given = {site.item for site in frame.inputs}
+        inner = self._trace.sites[frame.start : frame.end]
+        return any(site.left and site.item in given for site in inner)
 
     def _brought_nan(self, site: Site, failure: Mismatch) -> Item | None:
         """An unpaired tensor, such as a mask, that had NaN in it when it came in."""

@@ -33,6 +33,9 @@ def left_out_step(site: Site, expected: Value, trace: Trace) -> Frame:
             if _is_idle(frame, expected) or (was_given and _could_have(frame, item, expected)):
                 return frame
     due = [frame for frame in producers if frame.children and _returns(frame, expected)]
+    for frame in () if due else consumers:
+        if not frame.node.builtin and _makes(frame, item, expected):
+            return frame
     if not due and not consumers and not top.node.builtin:
         return top
     chain = [top, *reversed(producers)]
@@ -72,6 +75,14 @@ def _is_idle(frame: Frame, expected: Value) -> bool:
 def _returns(frame: Frame, value: Value) -> bool:
     results = (result for call in frame.counterparts for result in call.outputs.values())
     return any(result.content == value.content for result in results)
+
+
+def _makes(frame: Frame, item: Item, expected: Value) -> bool:
+    """Whether its counterpart is given this tensor, and makes the expected one itself."""
+    maker, inputs = expected.maker, {item.view.value.content} if item.view else set()
+    while maker and maker not in frame.counterparts:
+        maker = maker.parent
+    return maker is not None and any(value.content in inputs for value in maker.inputs.values())
 
 
 def _computes(frame: Frame) -> bool:

@@ -165,10 +165,13 @@ def _join_halves(bench: Bench, trace: Trace) -> Trace:
     ]
     if not pairs:
         return trace
-    trial = _run(bench, replace(trace.plan, leave=trace.plan.leave | {a.key for a, _ in pairs}))
+    left = {first.key for first, _ in pairs}
+    trial = _run(bench, replace(trace.plan, leave=trace.plan.leave | left))
     after = {site.key: site.error for site in trial.failures}
 
     def is_better(first: Site, second: Site) -> bool:
+        if second.key in left and second.key not in after:  # the next pair decides
+            return True
         before, now = second.error, after.get(second.key)
         is_smaller = before and now and now.error < 0.7 * before.error
         return bool(is_smaller or (now and second.item.replaces is first.item))

@@ -1,0 +1,80 @@
+"""Steps that are left out at the edge of a cell, where its neighbours could be blamed for them."""
+
+import numpy as np
+import pytest
+from mindspore import nn, ops
+from torch import nn as tnn
+from torch.nn import functional as F
+from transformers.models.bart.modeling_bart import BartConfig, BartEncoder
+
+import parity
+from tests.zoo import copy, culprits, seeded
+from tests.zoo.quick import X, cell, dense, module, norm
+
+TIME = np.random.default_rng(1).normal(size=(3, 1, 8)).astype(np.float32)
+IDS = np.random.default_rng(2).integers(0, 30, size=(3, 7))
+
+
+def conditioned(activates=True, rescales=True):
+    """Two blocks that are each given one embedding, as in a U-Net, with a mixer after each."""
+
+    def block():
+        def forward(self, x, time):
+            hidden = self.first(self.norm(x)) + self.time(F.silu(time))
+            return (x + self.second(F.silu(hidden))) / 2**0.5
+
+        linears = {name: tnn.Linear(16, 16) for name in ("first", "second")}
+        return module(forward, norm=tnn.LayerNorm(16), time=tnn.Linear(12, 16), **linears)
+
+    def mixer():
+        parts = {"norm": tnn.LayerNorm(16), "out": tnn.Linear(16, 16)}
+        return module(lambda s, x: x + s.out(s.norm(x)), **parts)
+
+    def whole(self, x, time):
+        time = self.embed(time)
+        return self.head(self.d(self.c(self.b(self.a(self.stem(x), time)), time)))
+
+    def construct(self, x, time):
+        hidden = self.p(self.n(x)) + self.t(ops.silu(time) if activates else time)
+        total = x + self.q(ops.silu(hidden))
+        return total / 2**0.5 if rescales else total
+
+    ends = {"stem": tnn.Linear(16, 16), "embed": tnn.Linear(8, 12), "head": tnn.Linear(16, 4)}
+    reference = module(whole, a=block(), b=mixer(), c=block(), d=mixer(), **ends)
+    parts = {name: dense(end) for name, end in ends.items()}
+    for name in "ac":
+        of = getattr(reference, name)
+        linears = {"p": dense(of.first), "q": dense(of.second), "t": dense(of.time)}
+        parts[name] = cell(construct, n=norm(of.norm), **linears)
+    for name in "bd":
+        of = getattr(reference, name)
+        parts[name] = cell(lambda s, x: x + s.o(s.n(x)), n=norm(of.norm), o=dense(of.out))
+    return parity.compare(reference, cell(whole, **parts), (X, TIME))
+
+
+def test_conditioned_blocks_pass():
+    assert conditioned().passed
+
+
+def test_a_block_is_blamed_for_its_first_step():
+    assert culprits(conditioned(activates=False)) in (["a"], ["a", "c"])
+
+
+def test_a_block_is_blamed_for_a_last_factor_that_the_next_norm_hides():
+    assert culprits(conditioned(rescales=False)) == ["a", "c"]
+
+
+@pytest.mark.parametrize(("offset", "due"), [(2, []), (0, [("entry", "position")])])
+def test_who_counts_the_positions_is_blamed_and_not_the_tables(offset, due):
+    """The reference scales the tokens inside their table, and the port after it."""
+    sizes = {"vocab_size": 30, "d_model": 16, "max_position_embeddings": 12, "encoder_layers": 0}
+    encoder = seeded(BartEncoder(BartConfig(**sizes, scale_embedding=True)))
+    reference = module(lambda s, ids: s.head(s.body(ids)[0]), body=encoder, head=tnn.Linear(16, 4))
+    entry = cell(
+        lambda s, ids: s.n(s.t(ids) * 4 + s.p(ops.arange(ids.shape[1]) + offset)),
+        t=copy(nn.Embedding(30, 16), encoder.embed_tokens),
+        p=copy(nn.Embedding(14, 16), encoder.embed_positions),
+        n=norm(encoder.layernorm_embedding),
+    )
+    port = cell(lambda s, ids: s.head(s.entry(ids)), entry=entry, head=dense(reference.head))
+    assert [(c.path, c.cause) for c in parity.compare(reference, port, (IDS,)).culprits] == due
