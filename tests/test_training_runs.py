@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import parity
 from parity.cli import main
 from parity.frameworks import compiling
+from parity.training.declared import CANNOT_TRAIN
 from tests.catalogue.training import (
     IDS,
     SGD,
@@ -329,3 +330,13 @@ def test_mixed_precision_on_a_port_that_recomputes():
     port[0].recompute()
     assert parity.compare_mixed_precision(reference, port, (quick.X,)).passed
     assert port[0]._recompute_cell is not None
+
+
+def test_a_reference_that_overflows_in_half_precision_is_no_fault_of_the_port():
+    linears = {"a": torch.nn.Linear(16, 16), "b": torch.nn.Linear(16, 4)}
+    reference = quick.module(lambda s, x: s.b(s.a(x) * 1e6), **linears)
+    port = quick.cell(
+        lambda s, x: s.b(s.a(x) * 1e6), **{name: quick.dense(of) for name, of in linears.items()}
+    )
+    with pytest.raises(CANNOT_TRAIN, match="reference itself overflows"):
+        parity.compare_mixed_precision(reference, port, (quick.X,))

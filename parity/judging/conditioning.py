@@ -1,11 +1,13 @@
-"""How exact the reference is itself, where it multiplies a table's last bit by a long position.
+"""How exact the reference is itself, where it magnifies its own rounding.
 
-A rotary angle is a float32 frequency times a position, so at position 4000 it is good to 1e-4 only.
-A port that rounds that product otherwise, or not at all, is as right as the reference.
+A rotary angle is a float32 frequency times a position, so at position 4000 it is good to 1e-4 only,
+and a deep trained model may magnify each layer's last bit as much. A port that rounds otherwise is
+as right as the reference.
 """
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from contextlib import ExitStack
 from glob import escape
@@ -30,12 +32,16 @@ if TYPE_CHECKING:
 _FACTOR = 4
 _LARGEST = 1e-2
 _REASON = "The reference moves by {:.1e} there when the last bit of its tables does."
+_MAGNIFIED = "The reference moves by up to {:.1e} when the last bit of each layer's result does."
+_ANY_CALL = -1
+"""The key, among the spreads, of the largest one that rounding in the layers causes."""
+_LAST_BITS = 1 + np.float32(2**-23) * np.random.default_rng(0).choice(np.float32([-1, 1]), 65521)
 
 
 def rounding_limits(
     result: Result, trace: Trace, reference: Oracle, recording: Recording
 ) -> list[Limit]:
-    """Limits for the cells that use such a table, if they have failed by little."""
+    """Limits for drift, and for the cells that use such a table, if they have failed by little."""
     if result.environment.dtype in UNITS:  # the noise floor has measured it
         return []
     users = {}
@@ -47,15 +53,18 @@ def rounding_limits(
     errors = [culprit.error for culprit in result.culprits if culprit.path in users]
     errors += [] if result.culprits else [output.measurement.error for output in result.outputs]
     is_slight = any(error is not None and error < _LARGEST for error in errors)
-    if result.passed or not is_slight or not any(map(_has_table, recording.calls)):
+    if result.passed or not is_slight:
         return []
     spreads = defaultdict(float, reference.spreads(recording))
+    magnified = spreads.pop(_ANY_CALL, 0.0)
     rules = []
     for path, index in users.items():
         if (limit := _limit(spreads[index])) > OWN_LIMIT:
             rules.append(Limit(path=escape(path), own=limit, reason=_REASON.format(spreads[index])))
-    if (limit := _limit(most := max(spreads.values(), default=0.0))) > ACCUMULATED_LIMIT:
-        rules.append(Limit(accumulated=limit, reason=_REASON.format(most)))
+    candidates = ((max(spreads.values(), default=0.0), _REASON), (magnified, _MAGNIFIED))
+    most, reason = max(candidates, key=lambda candidate: _limit(candidate[0]))
+    if (limit := _limit(most)) > ACCUMULATED_LIMIT:
+        rules.append(Limit(accumulated=limit, reason=reason.format(most)))
     return rules
 
 
@@ -81,9 +90,12 @@ def _uses_table(call: Call) -> bool:
 
 
 def spreads_of(reference: TorchAdapter, feed: Feed, recording: Recording) -> dict[int, float]:
-    """By the index of each call: how far its result moves. Empty for a model without tables."""
+    """By the index of each call: how far its result moves with the tables, if there are any."""
+    gauge = _Gauge(reference, recording, rounds=True)
+    reference.run(feed.for_model(reference), gauge)
+    magnified = {_ANY_CALL: max(filter(math.isfinite, gauge.spreads.values()), default=0.0)}
     if not any(map(_has_table, recording.calls)):
-        return {}
+        return magnified
     gauge = _Gauge(reference, recording)
     with ExitStack() as undo:
         for weight, tensor in reference.tensors.items():
@@ -94,12 +106,14 @@ def spreads_of(reference: TorchAdapter, feed: Feed, recording: Recording) -> dic
                 moved_table = nudged(table, dtype) if dtype else table * np.float32(1 + 2**-23)
                 reference.overwrite(weight, np.asarray(moved_table))
         reference.run(feed.for_model(reference), gauge)
-    return gauge.spreads
+    return gauge.spreads | magnified
 
 
 class _Gauge:
-    def __init__(self, reference: TorchAdapter, recording: Recording) -> None:
+    def __init__(self, reference: TorchAdapter, recording: Recording, rounds: bool = False) -> None:
+        """With ``rounds``, each layer with weights gives its result a bit higher or lower."""
         self.spreads: dict[int, float] = {}
+        self._rounds = rounds
         self._reference = reference
         self._calls = (call for call in recording.calls if not call.operator)
         self._open: list[Call | None] = []
@@ -116,6 +130,10 @@ class _Gauge:
                 moved = np.asarray(self._reference.to_numpy(tensor), order="C")
                 error = measure(moved, value).error if moved.shape == value.shape else 0.0
                 self.spreads[call.index] = max(self.spreads.get(call.index, 0.0), error)
+        is_layer = self._rounds and node.weights and not node.children
+        is_plain = isinstance(result, self._reference.tensor_type)
+        if is_layer and is_plain and self._reference.dtype_of(result) == "float32":
+            return result * self._reference.from_numpy(np.resize(_LAST_BITS, tuple(result.shape)))
         return result
 
     def abandon(self) -> None:

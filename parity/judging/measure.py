@@ -18,6 +18,10 @@ MASKED = -1e8
 BLOCKED = -1e3
 """The port agrees with a masked score if its own is at or below this."""
 
+_LEAST_LOSS = 0.05
+"""A small cross-entropy is the logarithm of a sum near 1, and is rounded as coarsely as that."""
+_MOST_EASED = 1000
+"""So a scalar that is 1% off fails, however small it is."""
 _ORDINARY = 1e6
 _NEAR_MASK, _NEAR_LEAST = 9e3, 6.5e4
 _POSITIONS, _CHANNELS = 10, 4
@@ -162,6 +166,9 @@ def _measure_with_care(
     if not floating and (unequal & ~unseen).any():
         # Integers are indices and counts: one off is wrong however large they are.
         return replace(found, error=max(found.error, 1.0))
+    if floating and not shape and value.maker:
+        eased = max(found.max_abs / _LEAST_LOSS, found.error / _MOST_EASED)
+        return replace(found, error=min(found.error, eased))
     return found
 
 

@@ -57,7 +57,7 @@ class Oracle(ABC):
 
     @abstractmethod
     def spreads(self, recording: Recording) -> dict[int, float]:
-        """By the index of each call: how far its result moves with the last bit of the tables."""
+        """By the index of each call: how far its result moves with the reference's rounding."""
 
     @abstractmethod
     def rate_of(self, node: Node) -> float | None:

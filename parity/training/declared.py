@@ -16,13 +16,13 @@ from parity.training.batches import is_dataset
 from parity.training.declaration import Level, Training, levels_of
 from parity.training.mixed import compare_mixed_precision
 from parity.training.outcome import TrainingResult
-from parity.training.pair import HalfWeightsError, Progress
+from parity.training.pair import HalfWeightsError, Progress, ReferenceOverflowError
 from parity.training.pipelines import compare_batches
 from parity.training.running import compare_training
 
 SHORT, LONG = 3, 40
 """The steps of a port that declares none."""
-CANNOT_TRAIN = (NoMappingError, HalfWeightsError)
+CANNOT_TRAIN = (NoMappingError, HalfWeightsError, ReferenceOverflowError)
 """These say that a port cannot be compared in training, not that it is wrong."""
 
 

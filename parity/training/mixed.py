@@ -25,7 +25,7 @@ from parity.training.batches import Batch
 from parity.training.declaration import Level, LevelError, check_options, levels_of
 from parity.training.objective import error_of
 from parity.training.outcome import TrainingCulprit, TrainingResult, culprits_of
-from parity.training.pair import Pair, Progress
+from parity.training.pair import Pair, Progress, ReferenceOverflowError
 from parity.training.scaling import DYNAMIC, Gradients, Scalers
 from parity.training.watching import Watch, first_wrong, plain_path
 from parity.wording import numbered, some
@@ -131,7 +131,7 @@ class _Check:
             scale, found = scaling.settled(partial(self._gradients, theirs), DYNAMIC)
         noise = self._error(full, half), scaling.worst_error(due, found)[0]
         if not np.isfinite(noise).all():
-            raise UsageError(
+            raise ReferenceOverflowError(
                 f"The reference itself overflows under autocast in {dtype}, so it sets no limit. "
                 "Use bfloat16."
             )

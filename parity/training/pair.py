@@ -27,6 +27,10 @@ from parity.training.outcome import TrainingCulprit
 Progress = Callable[[str], None]
 
 
+class ReferenceOverflowError(UsageError):
+    """The reference does not work in that precision itself, so nothing can be held to it."""
+
+
 class HalfWeightsError(UsageError):
     """A model's weights are not float32, so its updates are lost to rounding."""
 
