@@ -35,7 +35,7 @@ _REASON = "The reference moves by {:.1e} there when the last bit of its tables d
 _MAGNIFIED = "The reference moves by up to {:.1e} when the last bit of each layer's result does."
 _ANY_CALL = -1
 """The key, among the spreads, of the largest one that rounding in the layers causes."""
-_LAST_BITS = 1 + np.float32(2**-23) * np.random.default_rng(0).choice(np.float32([-1, 1]), 65521)
+_LAST_BITS = 1 + np.float32(2**-23) * np.random.default_rng(0).choice([-1, 1], 65521).astype("f4")
 
 
 def rounding_limits(
