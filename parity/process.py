@@ -56,3 +56,7 @@ def _leave() -> None:
     """Python is about to take its modules apart. A cell that outlives MindSpore's complains."""
     gc.freeze()
     sys.unraisablehook = lambda unraisable: None
+    if "triton" in sys.modules:  # its native code would list each frozen object as a leak
+        sys.stderr.flush()
+        sys.stderr = os.fdopen(os.dup(2), "w", buffering=1)
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
