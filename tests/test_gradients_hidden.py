@@ -132,7 +132,7 @@ def test_zeros_that_are_only_added_cost_no_second_look():
     assert steps.count("recording the reference") == 1
 
 
-def bent(theirs, ours, kink, off):
+def bent(theirs, ours, kink, off, beyond=-1.5e-6):
     """One cell holds a layer and a kink. The reference is at ``kink + off``, the port beyond."""
     layer = module(lambda s, x: theirs(s.a(x) + s.shift), a=tnn.Linear(16, 16))
     shift = torch.zeros(X.shape)
@@ -142,7 +142,7 @@ def bent(theirs, ours, kink, off):
         shift[0, 0, place] = kink - row[place] + off
     layer.register_buffer("shift", shift)
     reference = module(lambda s, x: s.b(s.layer(x)), layer=layer, b=tnn.Linear(16, 4))
-    nudged = ms.Tensor(shift.numpy() - 1.5e-6 * (shift != 0).numpy().astype("f"))
+    nudged = ms.Tensor(shift.numpy() + beyond * (shift != 0).numpy().astype("f"))
     first = cell(lambda s, x: ours(x @ s.weight.T + s.bias + nudged))
     first.weight, first.bias = map(learners.held, layer.a.parameters())
     return reference, cell(lambda s, x: s.b(s.a(x)), a=first, b=dense(reference.b)), (X,)
@@ -155,7 +155,6 @@ def bent(theirs, ours, kink, off):
         (torch.abs, lambda x: ops.where(x > 0, x, -x), 0, 5e-7),
         (lambda x: x.clamp(-1, 0.5), lambda x: x.clamp(-1, 0.5), 0.5, 5e-7),
         (lambda x: x.clamp_(min=-0.5), lambda x: ops.clip_by_value(x, -0.5), -0.5, 5e-7),
-        (lambda x: x.clamp(min=-0.5), lambda x: ops.clip_by_value(x, -0.5), -0.5, 0),
         (tnn.functional.leaky_relu, lambda x: ops.leaky_relu(x, 0.01), 0, 5e-7),
         (
             lambda x: x[..., :8].abs().repeat(1, 1, 2),
@@ -168,6 +167,16 @@ def bent(theirs, ours, kink, off):
 def test_any_kink_inside_a_cell(theirs, ours, kink, off):
     result = parity.compare_gradients(*bent(theirs, ours, kink, off))
     assert result.passed and "rounding" in str(result), str(result)
+
+
+def test_an_element_on_a_bound_of_the_reference_may_lie_on_either_side_in_the_port():
+    clamps = lambda x: x.clamp(min=-0.5), lambda x: ops.clip_by_value(x, -0.5)
+    results = []
+    for beyond in (-1.5e-6, 1.5e-6):
+        torch.manual_seed(0)
+        results.append(parity.compare_gradients(*bent(*clamps, -0.5, 0, beyond)))
+    assert all(result.passed for result in results)
+    assert sum("rounding" in str(result) for result in results) == 1
 
 
 def test_a_clamp_that_passes_every_gradient_is_no_kink():

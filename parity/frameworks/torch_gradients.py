@@ -256,6 +256,14 @@ class Tape:
         return taps
 
 
+@cache
+def clamp_passes_on_bound() -> bool:
+    """Whether an element that lies exactly on a bound gets its gradient. Releases differ."""
+    with torch.inference_mode(False), torch.enable_grad():
+        on = torch.zeros((), requires_grad=True)
+        return bool(torch.autograd.grad(on.clamp(min=0), on)[0])
+
+
 def _bounds(call: FunctionCall) -> tuple[float | None, ...]:
     if not call.name.startswith(("clamp", "clip")):
         return ()

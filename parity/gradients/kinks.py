@@ -59,7 +59,7 @@ class SameKinks(Treatment):
         self.operands: dict[int, list[_Operand]] = defaultdict(list)
         """By size."""
         for array, bounds in reference.at_kinks(bench.feed.for_model(reference)):
-            if operand := _Operand.of(_within(array, *bounds), bench.padding):
+            if operand := _Operand.of(_off_bounds(array, *bounds), bench.padding):
                 self.operands[array.size].append(operand)
 
     def handle(self, kernel: Kernel) -> Any:
@@ -86,9 +86,12 @@ class SameKinks(Treatment):
         return None if np.array_equal(pinned, array) else pinned
 
 
-def _within(array: Array, low: float | None = None, high: float | None = None) -> Array:
-    """On a bound, torch's clamp passes the gradient, and a maximum only half of it."""
-    for bound, inwards in ((low, np.inf), (high, -np.inf)):
+def _off_bounds(array: Array, low: float | None = None, high: float | None = None) -> Array:
+    """On a bound, torch's clamp passes all of the gradient or none, and a maximum half of it."""
+    from parity.frameworks.torch_gradients import clamp_passes_on_bound
+
+    up = np.inf if clamp_passes_on_bound() else -np.inf
+    for bound, side in ((low, up), (high, -up)):
         if bound is not None and (on := array == bound).sum() <= 1 + _BY_CHANCE * array.size:
-            array[on] = np.nextafter(np.float32(bound), np.float32(inwards))
+            array[on] = np.nextafter(np.float32(bound), np.float32(side))
     return array
