@@ -150,13 +150,15 @@ def test_a_fault_of_both_modes_beside_one_of_compilation():
     assert causes == [("stages.0.dense", "weight-not-loaded"), ("stages.1.centre", "compilation")]
 
 
-@pytest.mark.parametrize(("mode", "path"), [("ast", "stages.1.centre"), ("bytecode", "stages.1")])
-def test_jit_on_only_some_cells(mode, path):
+@pytest.mark.parametrize(
+    ("mode", "fault", "path"), [("ast", "power", "stages.1.centre"), ("trace", "view", "stages.1")]
+)
+def test_jit_on_only_some_cells(mode, fault, path):
     kind = jitted(mode)
     right = parity.compare(*build(None, None, kind=kind))
     assert (right.passed, right.environment.mode) == (True, "jit")
-    assert ("no tap reaches" in str(right)) == (mode == "bytecode")
-    assert culprits(parity.compare(*build(None, "power", kind=kind))) == [path]
+    assert ("no tap reaches" in str(right)) == (mode == "trace")
+    assert culprits(parity.compare(*build(None, fault, kind=kind))) == [path]
 
 
 def test_a_whole_graph_jit_with_a_cell_that_writes_its_argument():

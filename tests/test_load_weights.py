@@ -336,7 +336,10 @@ def test_a_port_that_jit_has_already_compiled(shares):
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 @pytest.mark.parametrize(
     "wrap",
-    [lambda build: torch.jit.script(build()), torch.inference_mode()(lambda build: build())],
+    [
+        lambda build: torch.jit._script.script(build()),
+        torch.inference_mode()(lambda build: build()),
+    ],
     ids=["script", "inference"],
 )
 def test_a_reference_that_hides_its_work(wrap):

@@ -63,7 +63,7 @@ import contextlib, pytest
 from parity.cli import main
 open("mine.py", "w").write("import mindspore")
 with contextlib.redirect_stderr(sys.stdout):
-    for words in ("check bert", "doctor", "config mine.json --port mine.py:PORT"):
+    for words in ("check bert", "doctor", "weights mine.py:PORT"):
         assert main(words.split()) == 2
     print("Under pytest:")
     assert pytest.main(["--pyargs", "parity.suites", "-p", "no:cacheprovider"]) in (2, 4)

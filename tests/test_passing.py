@@ -246,7 +246,7 @@ def test_the_users_hooks_stay_and_count():
     assert parity.compare(reference, port, (X,)).passed
 
 
-@pytest.mark.parametrize("mode", ["ast", "bytecode"])
+@pytest.mark.parametrize("mode", ["ast", "trace"])
 @pytest.mark.parametrize(("approximate", "wrong"), [(False, []), (True, ["inner.1"])])
 def test_a_compiled_port_is_still_seen_layer_by_layer(approximate, wrong, mode):
     class Compiled(nn.Cell):

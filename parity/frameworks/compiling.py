@@ -44,7 +44,7 @@ def compiled_methods(cell: Any) -> list[Any]:
 
 
 def is_sealed(cell: Any) -> bool:
-    """jit's bytecode and trace modes do not read the source, so no tap gets inside them."""
+    """jit's trace mode does not read the source, so no tap gets inside it."""
     return any(method.__globals__ is not _JIT for method in compiled_methods(cell))
 
 
@@ -75,15 +75,12 @@ def uncompiled(listener: Callable[[], None] = lambda: None) -> Iterator[None]:
         listener()
         return True
 
-    bytecode = _JIT["PIJitCaptureContext"]
     with ExitStack() as undo:
         # MS_JIT is MindSpore's own switch. It tells of no call, and only ast mode heeds it.
         undo.enter_context(_variable("MS_JIT", "0") if in_graph_mode() else nullcontext())
         for owner, name, stand_in in (
             (sys.modules[_JIT["__name__"]], "_JitExecutor", plain),
             (sys.modules[_JIT["_jit_trace"].__module__], "jit_context", tracing_already),
-            (bytecode, "__enter__", lambda _: listener()),
-            (bytecode, "__exit__", lambda *_: None),
         ):
             undo.callback(setattr, owner, name, getattr(owner, name))
             setattr(owner, name, stand_in)
