@@ -27,6 +27,7 @@ from parity.runs.compiled import run_compiled
 from parity.runs.free import FreeRun, run_free
 from parity.runs.inexact import drift_limits, kernel_notes
 from parity.runs.oracle import Oracle
+from parity.runs.overwriting import overwriting_findings
 from parity.runs.probing import Probe, failed_probes
 from parity.runs.stale import kept_samples, stale_findings
 from parity.runs.trace import Plan, Trace
@@ -66,7 +67,7 @@ class Examination:
             free = (compiled and compiled.free) or run_free(bench, trace)
         narrowed, notes = narrowing.judged(theirs, bench.limits.dtype)
         probes, probed = self._probe(trace)
-        probed += narrowed
+        probed += narrowed + overwriting_findings(trace)
         verdict = partial(judge, name, environment, bench, trace, free, compiled, excused, probed)
         result = verdict()
         if rules := rounding_limits(result, trace, theirs, bench.recording):

@@ -10,14 +10,18 @@ import numpy as np
 from parity import trees
 from parity.errors import ModelError
 from parity.frameworks.adapter import Arguments
+from parity.judging.measure import measure
 from parity.pairing.anchors import Anchor, Pairer
 from parity.pairing.outputs import align
 from parity.precision.formats import format_of, narrowed
-from parity.records import Call, Node, Value, data
+from parity.records import Array, Call, Node, Value, data
 from parity.result import DIFFERENT_BEHAVIOUR
 from parity.runs.bench import Bench
 from parity.runs.checker import Checker, Sighting
 from parity.runs.trace import Frame, Plan, Side, Trace
+
+_WRITTEN = 1e-3
+"""A smaller change is the pass's own replacement."""
 
 
 def run_isolated(bench: Bench, plan: Plan) -> Trace:
@@ -40,6 +44,7 @@ class _Isolation:
         self._open: list[Frame] = []
         self._numbers = Counter[Node]()
         self._last_failure = -1
+        self._copies: dict[Frame, list[tuple[Any, Array]]] = {}
 
     def enter(self, node: Node, arguments: Arguments) -> Arguments:
         parent = self._open[-1] if self._open else None
@@ -60,10 +65,13 @@ class _Isolation:
             if frame.anchor.binding:
                 self._expect_inputs(frame.anchor, sightings)
         frame.arguments = dict(self._replace(arguments, sightings))
-        return frame.arguments
+        return self._copied(frame) if node in self.trace.plan.copies else frame.arguments
 
     def leave(self, node: Node, result: Any) -> Any:
         frame = self._open.pop()
+        for copy, given in self._copies.pop(frame, ()):
+            if measure(self._port.to_numpy(copy), Value.of(given)).error > _WRITTEN:
+                self.trace.writers.setdefault(node, frame)
         sightings = self._see(frame, "output", result)
         if frame.anchor and frame.anchor.binding:
             frame.counterparts = frame.anchor.calls
@@ -84,6 +92,20 @@ class _Isolation:
 
     def abandon(self) -> None:
         self._open.pop().end = len(self.trace.sites)
+
+    def _copied(self, frame: Frame) -> Arguments:
+        port, copies = self._port, self._copies.setdefault(frame, [])
+
+        def copy(slot: trees.Slot, leaf: Any) -> Any:
+            if not (isinstance(leaf, port.tensor_type) and "float" in port.dtype_of(leaf)):
+                return leaf
+            given = port.to_numpy(leaf).copy()
+            new = port.from_numpy(given, port.dtype_of(leaf))
+            if given.size:
+                copies.append((new, given))
+            return new
+
+        return dict(trees.rebuild(frame.arguments, copy))
 
     def _see(self, frame: Frame, side: Side, tree: Any) -> list[Sighting]:
         sightings = [

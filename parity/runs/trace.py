@@ -45,6 +45,8 @@ class Plan:
     """Also replace attention masks that block other pairs than the reference's."""
     widen: bool = False
     """Replace a wrong tensor in float32, though it came in half precision."""
+    copies: frozenset[Node] = frozenset()
+    """Cells that are given copies of their arguments."""
     kernels: dict[tuple[SiteKey, float], Launch | None] = field(default_factory=dict)
     """For each error that exact kernels were tried on, the one that was behind it."""
 
@@ -210,6 +212,8 @@ class Trace:
     """By the id of a cell, the rates that its code gave to the dropout function."""
     origins: dict[Site, tuple[Frame, Site | None]] = field(default_factory=dict)
     """Who made the mistake that reproduces a wrong tensor, and where that first shows."""
+    writers: dict[Node, Frame] = field(default_factory=dict)
+    """The cells that changed such a copy, each with a call in which it did."""
     is_unrepeatable: bool = False
     """Another pass on the same input had none of these failures."""
 

@@ -10,6 +10,7 @@ from __future__ import annotations
 from bisect import bisect_left
 from collections.abc import Callable, Collection
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 
 from parity.capture.assembly import CloseUp
@@ -20,11 +21,12 @@ from parity.runs.bench import Bench
 from parity.runs.focus import error_under
 from parity.runs.inexact import clear_inexact
 from parity.runs.isolated import run_isolated
+from parity.runs.overwriting import with_copies
 from parity.runs.trace import Plan, Site, SiteKey, Trace
 from parity.runs.treatments import Treatment
 
 _GROSS, _GROSS_IN_HALF = 1e-2, 0.2
-_ROUNDS = 4
+_ROUNDS = _REPEATED = 4
 _CLOSE_UP_CALLS = 24
 _CLOSE_UP_BYTES = 64 << 20
 
@@ -34,8 +36,12 @@ def isolate(
 ) -> Trace:
     """The isolated pass whose failures are all real. ``excused`` cells may lack a weight."""
     trace = _run(bench, plan)
-    if _is_right_the_second_time(bench, trace):
-        return replace(trace, is_unrepeatable=True)
+    first = trace.failures[:_REPEATED] if not trace.error else []
+    if fickle := next((s for s in first if _is_right_the_second_time(bench, trace, s)), None):
+        copying = with_copies(trace, partial(_run, bench))
+        if not copying and fickle is first[0]:
+            return replace(trace, is_unrepeatable=True)
+        trace = copying or trace
     trace = _drop_boundaries(bench, _widen(bench, trace), excused)
     if not trace.failures and not trace.error:
         return trace
@@ -63,13 +69,11 @@ def _run(bench: Bench, plan: Plan) -> Trace:
     return clear_inexact(bench, trace)
 
 
-def _is_right_the_second_time(bench: Bench, trace: Trace) -> bool:
+def _is_right_the_second_time(bench: Bench, trace: Trace, site: Site) -> bool:
     """Then a trial would take that for its own doing."""
-    for site in trace.failures[:1] if not trace.error else ():
-        again, first = error_under(bench, trace, site, Treatment(bench.port)), site.error
-        limit = bench.limits.own(site.item.cell, value=site.view.value if site.view else None)
-        return bool(again and first and limit.admits(again) and again.error < first.error / 10)
-    return False
+    again, first = error_under(bench, trace, site, Treatment(bench.port)), site.error
+    limit = bench.limits.own(site.item.cell, value=site.view.value if site.view else None)
+    return bool(again and first and limit.admits(again) and again.error < first.error / 10)
 
 
 def _widen(bench: Bench, trace: Trace) -> Trace:
