@@ -1,5 +1,6 @@
 """Steps that are left out at the edge of a cell, where its neighbours could be blamed for them."""
 
+import mindspore as ms
 import numpy as np
 import pytest
 from mindspore import nn, ops
@@ -15,7 +16,7 @@ TIME = np.random.default_rng(1).normal(size=(3, 1, 8)).astype(np.float32)
 IDS = np.random.default_rng(2).integers(0, 30, size=(3, 7))
 
 
-def conditioned(activates=True, rescales=True):
+def conditioned(activates=True, rescales=True, labelled=True):
     """Two blocks that are each given one embedding, as in a U-Net, with a mixer after each."""
 
     def block():
@@ -30,8 +31,8 @@ def conditioned(activates=True, rescales=True):
         parts = {"norm": tnn.LayerNorm(16), "out": tnn.Linear(16, 16)}
         return module(lambda s, x: x + s.out(s.norm(x)), **parts)
 
-    def whole(self, x, time):
-        time = self.embed(time)
+    def whole(self, x, time, label):
+        time = self.embed(time) + self.label(label) if self.labelled else self.embed(time)
         return self.head(self.d(self.c(self.b(self.a(self.stem(x), time)), time)))
 
     def construct(self, x, time):
@@ -40,7 +41,9 @@ def conditioned(activates=True, rescales=True):
         return total / 2**0.5 if rescales else total
 
     ends = {"stem": tnn.Linear(16, 16), "embed": tnn.Linear(8, 12), "head": tnn.Linear(16, 4)}
+    ends["label"] = tnn.Linear(8, 12)
     reference = module(whole, a=block(), b=mixer(), c=block(), d=mixer(), **ends)
+    reference.labelled = True
     parts = {name: dense(end) for name, end in ends.items()}
     for name in "ac":
         of = getattr(reference, name)
@@ -49,7 +52,7 @@ def conditioned(activates=True, rescales=True):
     for name in "bd":
         of = getattr(reference, name)
         parts[name] = cell(lambda s, x: x + s.o(s.n(x)), n=norm(of.norm), o=dense(of.out))
-    return parity.compare(reference, cell(whole, **parts), (X, TIME))
+    return parity.compare(reference, cell(whole, labelled=labelled, **parts), (X, TIME, -TIME))
 
 
 def test_conditioned_blocks_pass():
@@ -78,3 +81,34 @@ def test_who_counts_the_positions_is_blamed_and_not_the_tables(offset, due):
     )
     port = cell(lambda s, ids: s.head(s.entry(ids)), entry=entry, head=dense(reference.head))
     assert [(c.path, c.cause) for c in parity.compare(reference, port, (IDS,)).culprits] == due
+
+
+def test_a_term_that_the_blocks_never_had_is_their_caller_s_to_add():
+    assert [(c.path, c.cause) for c in conditioned(labelled=False).culprits] == [("", "wiring")]
+
+
+@pytest.mark.parametrize(
+    ("there", "back", "is_turned", "due"),
+    [
+        ((0, 3, 1, 2), (0, 2, 3, 1), False, []),
+        ((0, 3, 2, 1), (0, 3, 2, 1), False, [("", "layout")]),
+        ((0, 3, 2, 1), (0, 2, 3, 1), False, [("", "layout")]),
+        ((0, 3, 1, 2), (0, 2, 3, 1), True, [("mix", "weight-transposed")]),
+    ],
+)
+def test_an_image_on_its_side_is_told_from_a_transposed_kernel(there, back, is_turned, due):
+    def through(there, back):
+        def forward(self, x):
+            image = self.a(x).reshape(3, 4, 4, 8).permute(*there)
+            return self.b(self.mix(image).permute(*back).reshape(3, 16, 8))
+
+        return forward
+
+    parts = {"a": tnn.Linear(16, 8), "mix": tnn.Conv2d(8, 8, 3, padding=1), "b": tnn.Linear(8, 4)}
+    reference = module(through((0, 3, 1, 2), (0, 2, 3, 1)), **parts)
+    mix = copy(nn.Conv2d(8, 8, 3, has_bias=True), reference.mix)
+    if is_turned:
+        mix.weight.set_data(ms.Tensor(mix.weight.asnumpy().swapaxes(2, 3).copy()))
+    port = cell(through(there, back), a=dense(reference.a), mix=mix, b=dense(reference.b))
+    tokens = np.random.default_rng(0).normal(size=(3, 16, 16)).astype(np.float32)
+    assert [(c.path, c.cause) for c in parity.compare(reference, port, (tokens,)).culprits] == due

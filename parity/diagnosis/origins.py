@@ -45,14 +45,19 @@ def origin_of(
     if first and first.item.maker:
         return first.item.maker, first
     frame = culprit
-    if mistake.cause in _OF_CALLERS and culprit.node.builtin and not culprit.children:
+    is_turned = mistake.cause == "layout" and all(step.weight for step in mistake.changes)
+    if (
+        (mistake.cause in _OF_CALLERS or is_turned)
+        and culprit.node.builtin
+        and not culprit.children
+    ):
         frame = next((outer for outer in culprit.lineage() if not outer.node.builtin), culprit)
     elif mistake.cause == "wiring" and culprit.parent and _was_given(culprit, mistake):
         frame = culprit.parent
     elif mistake.cause == "attention-mask":
         frame = _owing_mask(culprit, scene)
     elif fault.is_presumed:
-        frame = _unfinished(culprit, mistake, trace) or culprit
+        frame = _unfinished(culprit, mistake, trace) or _owing_term(culprit, mistake)
     return None if frame is culprit else (frame, None)
 
 
@@ -64,6 +69,21 @@ def _was_given(frame: Frame, mistake: Mistake) -> bool:
         any(close(wrong, x) for x in given) and not any(close(right, x) for x in given)
         for right, wrong in swaps
     )
+
+
+def _owing_term(frame: Frame, mistake: Mistake) -> Frame:
+    """Who left out a step that comes before the cell's counterpart, of a term that it never had."""
+    while frame.parent and frame.counterparts and len(mistake.changes) == 1:
+        ((step, mistaken),) = mistake.changes.items()
+        given = [site.view.value.load() for site in frame.inputs if site.view]
+        lost = [each.value for each in step.operands if each.is_data]
+        lost = [array for array in lost if not close(array, mistaken)]
+        is_before = step.module and step.module not in frame.counterparts[0].node.walk()
+        had_term = any(close(array, x) for array in lost for x in given)
+        if not (is_before and lost and any(close(mistaken, x) for x in given)) or had_term:
+            break
+        frame = frame.parent
+    return frame
 
 
 def _owing_mask(frame: Frame, scene: Scene) -> Frame:

@@ -32,7 +32,7 @@ from parity.result import (
 from parity.runs.bench import Bench
 from parity.runs.compiled import CompiledRun
 from parity.runs.free import FreeRun
-from parity.runs.trace import Frame, Trace
+from parity.runs.trace import Frame, Site, Trace
 
 
 @dataclass(frozen=True)
@@ -69,8 +69,11 @@ def judge(
         (charges[lone.cell].weights if lone.cell else orphans).append(lone)
     found = find_faults(bench, trace, set(charges))
     redirected = set[Frame]()
+    latest: dict[Frame, tuple[Frame, Site | None] | None] = {}
     for number, fault in enumerate(found):
-        if origin := trace.origins.get(fault.first_seen):
+        echoed = latest.get(fault.culprit) if fault.is_echo else None
+        latest[fault.culprit] = origin = trace.origins.get(fault.first_seen) or echoed
+        if origin:
             redirected |= {fault.culprit} - {origin[0]}
             found[number] = replace(fault, culprit=origin[0], handed_over=origin[1])
     faults = [fault for fault in found if not _tolerated(fault, bench, excused)]

@@ -14,6 +14,7 @@ from parity.steps import Step
 
 _CUTS = ("split", "chunk", "split_with_sizes", "slice", "narrow", "glu")
 _RELOAD = "parity.load_weights(reference, port, inputs) finds where each weight goes."
+_KERNEL_TRANSPOSED = "with its kernel transposed"
 
 
 def _name(step: Step) -> str:
@@ -71,6 +72,12 @@ def transposed(scene: Scene) -> Iterator[Mistake]:
     for step in matrices:
         for how, array in _turned(step.value):
             together.setdefault(how, {})[step] = array
+            if how == _KERNEL_TRANSPOSED and _is_held_as_it_is(step, scene):
+                evidence = "It gives a convolution the image with its height and width exchanged."
+                fix = (
+                    "Check the reshape or permutation before it: (batch, channels, height, width)."
+                )
+                yield Mistake("layout", evidence, fix, {step: array})
             yield _transposition(how, {step: array})
         for ours, twin in scene.weights:
             if twin and twin.name == _name(step) and len(ours.shape) == 2 < len(step.shape):
@@ -79,6 +86,11 @@ def transposed(scene: Scene) -> Iterator[Mistake]:
                     _transposition("transposed", {step: a.reshape(step.shape)}) for a in held
                 )
     yield from (_transposition(how, all_) for how, all_ in together.items() if len(all_) > 1)
+
+
+def _is_held_as_it_is(step: Step, scene: Scene) -> bool:
+    held = (ours for ours, twin in scene.weights if twin and twin.name == _name(step))
+    return any(np.array_equal(ours.read(), step.value) for ours in held)
 
 
 def _transposition(how: str, changes: dict[Step, Array]) -> Mistake:
@@ -104,7 +116,7 @@ def _turned(weight: Array) -> Iterator[tuple[str, Array]]:
         return
     yield "with its first two axes exchanged", weight.swapaxes(0, 1).reshape(shape)
     if max(shape[2:]) > 1:
-        yield "with its kernel transposed", weight.swapaxes(-1, -2).reshape(shape)
+        yield _KERNEL_TRANSPOSED, weight.swapaxes(-1, -2).reshape(shape)
         yield "with its kernel mirrored", np.flip(weight, tuple(range(2, weight.ndim)))
         yield "with its channels last", np.moveaxis(weight, 1, -1).reshape(shape)
 
