@@ -54,8 +54,11 @@ def misplaced_norm(frame: Frame, bench: Bench) -> Diagnosis | None:
         is_across = rank[call] == (layer.span[1] + 1 if is_first else layer.span[0] - 1)
         if is_across and any(site.failure for site in norm.inputs):
             ours, theirs = ("before", "after") if is_first else ("after", "before")
+            names = [
+                part.node.path.removeprefix(frame.node.path).strip(".") for part in (norm, layer)
+            ]
             evidence = (
-                f"It applies {norm.node.name} {ours} {layer.node.name}; the reference applies "
+                f"It applies {names[0]} {ours} {names[1]}; the reference applies "
                 f"that norm {theirs} it."
             )
             form = "norm(x + sublayer(x))" if is_first else "x + sublayer(norm(x))"
