@@ -15,7 +15,7 @@ from parity.capture.inputs import Feed, Inputs
 from parity.capture.store import MEMORY
 from parity.diagnosis.registry import Diagnoser, with_installed
 from parity.environment import listing_emulated
-from parity.errors import UsageError
+from parity.errors import UsageError, require_mindspore
 from parity.examination import Examination
 from parity.frameworks.attributes import Snapshot
 from parity.frameworks.devices import Device
@@ -171,6 +171,7 @@ def use_device(device: str) -> None:
 
     Call it once, before the port is built.
     """
+    require_mindspore()
     from parity.frameworks import mindspore_side
 
     mindspore_side.use_device(Device.parse(device))

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 
 import numpy as np
 
@@ -25,10 +26,11 @@ from parity.result import Environment, Result
 from parity.runs.bench import Bench
 from parity.runs.compiled import run_compiled
 from parity.runs.free import FreeRun, run_free
-from parity.runs.inexact import drift_limits, kernel_notes
+from parity.runs.inexact import clear_inexact, drift_limits, kernel_notes
 from parity.runs.oracle import Oracle
 from parity.runs.overwriting import overwriting_findings
 from parity.runs.probing import Probe, failed_probes
+from parity.runs.probing_inline import failed_inline_probes
 from parity.runs.stale import kept_samples, stale_findings
 from parity.runs.trace import Plan, Trace
 from parity.runs.trials import isolate, isolate_again
@@ -72,6 +74,7 @@ class Examination:
         result = verdict()
         if rules := rounding_limits(result, trace, theirs, bench.recording):
             bench.limits = bench.limits.preceded_by(rules)
+            clear_inexact(bench, trace)
             result = verdict()
         drifting = None
         if _only_drifts(result):
@@ -95,7 +98,9 @@ class Examination:
             if trace.origins:
                 result = verdict(causes.diagnose)
         result.notes.extend(notes + kernel_notes(trace, drifting, result))
-        result.notes.extend(blind_spots(bench, theirs.inputs) if result.passed else ())
+        result.notes.extend(
+            blind_spots(bench, theirs.inputs, result.outputs) if result.passed else ()
+        )
         error = free.error or (compiled and compiled.final.error)
         if error and not any(culprit.cause == "shape" for culprit in result.culprits):
             raise error
@@ -109,13 +114,14 @@ class Examination:
             findings = [
                 (node, found) for node, found in rates if node.path not in self.excused.dropout
             ]
-            for probe, found in failed_probes(self.bench, trace, self.reference):
+            kinds = failed_probes, failed_inline_probes
+            for probe, found in chain(*(of(self.bench, trace, self.reference) for of in kinds)):
                 node = probe.frame.node
                 if found.non_finite and node.path in self.excused.non_finite:
                     continue
                 probes[node] = probe
                 sentence = (
-                    f"On random input of spread {probe.spread:g}, its output {how_far(found)}"
+                    f"On random input of spread {probe.spread:g}, its {probe.what} {how_far(found)}"
                 )
                 cause = "non-finite" if found.non_finite else "unknown"
                 place = locate(node, probe.frame, None, False)

@@ -16,14 +16,14 @@ from parity.capture.store import MEMORY
 from parity.environment import environment_of
 from parity.errors import ModelError, UsageError
 from parity.frameworks.torch_side import TorchAdapter, one_thread, seeded
-from parity.judging.conditioning import spreads_of
+from parity.judging.conditioning import rounding_of
 from parity.judging.measure import measure
 from parity.judging.rates import Rates
 from parity.pairing.fingerprints import Fingerprint, Links
 from parity.precision.gauging import errors_in_half
 from parity.precision.narrowing import narrow_in
 from parity.precision.working import Working, working_in
-from parity.records import Array, Node, Recording, Value, Weight
+from parity.records import Array, Node, Recording, Rounding, Value, Weight
 from parity.result import ACCUMULATED_LIMIT, Environment
 from parity.runs.oracle import Oracle
 from parity.steps import Step
@@ -68,8 +68,8 @@ class Live(Oracle):
     def narrow_in(self, dtype: str) -> set[str]:
         return narrow_in(self.adapter, self.feed, dtype)
 
-    def spreads(self, recording: Recording) -> dict[int, float]:
-        return spreads_of(self.adapter, self.feed, recording)
+    def rounding(self, recording: Recording) -> Rounding:
+        return rounding_of(self.adapter, self.feed, recording)
 
     def rate_of(self, node: Node) -> float | None:
         return self._rates.of(node)

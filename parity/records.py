@@ -106,6 +106,18 @@ class Noise:
     accumulated: float
 
 
+@dataclass(frozen=True)
+class Rounding:
+    """What the reference makes of its own last bits. The keys are the indices of its calls."""
+
+    tables: dict[int, float]
+    """How far each result moves with those of its tables."""
+    angles: dict[int, float]
+    """What that of the largest angle is worth, in a call that takes sines without a table."""
+    layers: float
+    """How far any result moves with those of the layers' results."""
+
+
 @dataclass(eq=False)
 class Value:
     """One tensor of the reference's run, stored once however many calls saw it."""

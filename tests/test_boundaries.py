@@ -112,3 +112,35 @@ def test_an_image_on_its_side_is_told_from_a_transposed_kernel(there, back, is_t
     port = cell(through(there, back), a=dense(reference.a), mix=mix, b=dense(reference.b))
     tokens = np.random.default_rng(0).normal(size=(3, 16, 16)).astype(np.float32)
     assert [(c.path, c.cause) for c in parity.compare(reference, port, (tokens,)).culprits] == due
+
+
+IMAGES = np.random.default_rng(0).normal(size=(2, 8, 6, 6)).astype(np.float32)
+
+
+@pytest.mark.parametrize(("epsilon", "due"), [(1e-6, []), (1e-3, ["n"])])
+def test_a_layer_that_is_padded_outside_is_not_blamed_for_another_s_fault(epsilon, due):
+    mix = tnn.Conv2d(8, 8, 3, padding=1, padding_mode="reflect")
+    reference = module(lambda s, x: s.mix(s.norm(x)), norm=tnn.GroupNorm(2, 8, 1e-6), mix=mix)
+    port = cell(
+        lambda s, x: s.c(ops.pad(s.n(x), (1, 1, 1, 1), mode="reflect")),
+        n=copy(nn.GroupNorm(2, 8, epsilon), reference.norm),
+        c=copy(nn.Conv2d(8, 8, 3, pad_mode="valid", has_bias=True), mix),
+    )
+    assert culprits(parity.compare(reference, port, (IMAGES,))) == due
+
+
+@pytest.mark.parametrize(("factor", "due"), [(0.5**0.5, []), (1, ["block"])])
+def test_a_layer_that_pads_its_input_is_not_blamed_for_the_block_before_it(factor, due):
+    block = module(lambda s, x: (x + s.mix(x)) / 2**0.5, mix=tnn.Conv2d(8, 8, 3, padding=1))
+    reference = module(
+        lambda s, x: s.down(F.pad(s.block(x), (0, 1, 0, 1))),
+        block=block,
+        down=tnn.Conv2d(8, 4, 3, 2),
+    )
+    mix = copy(nn.Conv2d(8, 8, 3, has_bias=True), block.mix)
+    port = cell(
+        lambda s, x: s.down(s.block(x)),
+        block=cell(lambda s, x: (x + s.mix(x)) * factor, mix=mix),
+        down=copy(nn.Conv2d(8, 4, 3, 2, has_bias=True), reference.down),
+    )
+    assert culprits(parity.compare(reference, port, (IMAGES,))) == due

@@ -277,3 +277,58 @@ def test_an_activation_that_either_side_finishes_outside_its_cell_passes():
             **{name: dense(part) for name, part in parts.items()},
         )
         assert parity.compare(reference, port, (X,))
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours", "due"),
+    [
+        (tnn.ReLU6, ops.relu, [("", "activation")]),
+        (tnn.ReLU6, lambda x: x.clamp(0, 6), []),
+        (tnn.ReLU, ops.relu6, [("", "activation")]),
+        (tnn.SiLU, lambda x: x * ops.sigmoid(x), []),
+        (tnn.Tanh, ops.tanh, []),
+        (tnn.GELU, ops.gelu, []),
+    ],
+)
+def test_an_activation_that_the_port_writes_inline_is_probed(theirs, ours, due):
+    layers = {"a": tnn.Linear(16, 16), "f": theirs(), "b": tnn.Linear(16, 4)}
+    reference = module(lambda s, x: s.b(s.f(s.a(x))), **layers)
+    port = cell(lambda s, x: s.b(ours(s.a(x))), a=dense(reference.a), b=dense(reference.b))
+    assert [(c.path, c.cause) for c in parity.compare(reference, port, (X,)).culprits] == due
+
+
+PADDED = np.arange(7) >= np.array([[7], [2], [5]])
+
+
+@pytest.mark.parametrize(("fill", "passes"), [(None, False), (-1e9, True), (-1e4, True)])
+def test_scores_that_the_reference_masks_at_the_padding_must_be_masked(fill, passes):
+    def scoring(fill):
+        def forward(self, x, attention_mask):
+            scores = self.a(x)[..., 0]
+            return scores.masked_fill(attention_mask == 0, fill) if fill else scores
+
+        return forward
+
+    reference = module(scoring(-1e9), a=tnn.Linear(16, 1))
+    port = cell(scoring(fill), a=dense(reference.a))
+    assert parity.compare(reference, port, (X, 1 - PADDED)).passed == passes
+
+
+@pytest.mark.parametrize(("name", "is_noted"), [("mask", True), ("padding_mask", False)])
+def test_a_difference_under_a_mask_that_may_mean_something_else_is_noted(name, is_noted):
+    def forward(self, x, **masks):
+        return self.a(x).masked_fill(masks[name][..., None], 0)
+
+    reference = module(forward, a=tnn.Linear(16, 4))
+    port = cell(lambda s, x, **masks: s.a(x), a=dense(reference.a))
+    result = parity.compare(reference, port, {"x": X, name: PADDED})
+    assert result.passed and ("taken to mark padding" in str(result)) == is_noted
+
+
+def test_a_matrix_of_zeros_is_noted():
+    reference = module(lambda s, x: x + s.gate(x) * x, gate=tnn.Linear(16, 16))
+    tnn.init.zeros_(reference.gate.weight)
+    port = cell(lambda s, x: x + s.gate(x) * x, gate=dense(reference.gate))
+    assert "Only zeros are in the reference's gate.weight" in str(
+        parity.compare(reference, port, (X,))
+    )

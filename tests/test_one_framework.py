@@ -59,8 +59,9 @@ parity.record(model, {"input_ids": ids, "attention_mask": (ids < 21).long()}, "r
 
 def test_what_needs_mindspore_says_where_to_get_it(tmp_path):
     code = """
-import contextlib, pytest
+import contextlib, parity, pytest
 from parity.cli import main
+pytest.raises(parity.UsageError, parity.use_device, "cpu").match("Python 3.12")
 open("mine.py", "w").write("import mindspore")
 with contextlib.redirect_stderr(sys.stdout):
     for words in ("check bert", "doctor", "weights mine.py:PORT"):

@@ -142,3 +142,10 @@ def test_the_user_s_own_verbosity_stands_and_the_process_is_left_as_it_was(monke
     with process.dedicated():
         assert [os.environ[name] for name in ("GLOG_v", "TRANSFORMERS_VERBOSITY")] == ["1", "error"]
     assert (dict(os.environ), gc.callbacks) == before
+
+
+def test_the_report_goes_to_the_working_folder_though_the_port_lies_elsewhere(project):
+    (work := project / "tmp" / "work").mkdir()
+    command = [sys.executable, *PYTEST, "--parity-port", "../../ports.py", "-k", "bad and forward"]
+    subprocess.run(command, cwd=work, capture_output=True)
+    assert [path.parent for path in project.rglob("index.html")] == [work / "reports"]

@@ -1,5 +1,7 @@
 """Where the reference's own rounding exceeds the usual limits, and what must fail even there."""
 
+import math
+
 import mindspore as ms
 import numpy as np
 import pytest
@@ -59,3 +61,33 @@ def test_drift_is_judged_against_what_the_reference_makes_of_its_own_rounding():
     assert "last bit of each layer" in result.layers[-1].accumulated_limit.reason
     wrong = magnifying(epsilon=1e-4)
     assert {culprit.cause for culprit in wrong.culprits} == {"norm-epsilon"}
+
+
+def timesteps(frequencies):
+    def forward(self, steps):
+        angles = steps[:, None].float() * torch.exp(-math.log(1e4) * torch.arange(64) / 64)
+        return self.a(torch.cat([angles.cos(), angles.sin()], 1))
+
+    def construct(self, steps):
+        angles = steps[:, None].float() * frequencies()
+        return self.a(ops.cat([angles.cos(), angles.sin()], 1))
+
+    reference = module(forward, a=tnn.Linear(128, 16))
+    return reference, cell(construct, a=dense(reference.a)), (np.array([17, 500, 999]),)
+
+
+@pytest.mark.parametrize("is_recorded", [False, True])
+@pytest.mark.parametrize(
+    ("frequencies", "passes"),
+    [
+        (lambda: ms.Tensor((1e4 ** (-np.arange(64) / 64)).astype("f")), True),
+        (lambda: ops.exp(-math.log(1e4) * ops.arange(64).float() / 64), True),
+        (lambda: ms.Tensor((10001 ** (-np.arange(64) / 64)).astype("f")), False),
+    ],
+)
+def test_a_large_timestep_is_judged_by_the_last_bit_of_its_angle(
+    frequencies, passes, is_recorded, tmp_path
+):
+    reference, port, inputs = timesteps(frequencies)
+    given = [parity.record(reference, inputs, tmp_path / "run"), port] if is_recorded else None
+    assert parity.compare(*(given or (reference, port, inputs))).passed == passes

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Generator
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pytest
 
 from parity.errors import ParityError
 from parity.options import check_dtype
+from parity.report.gathering import reports_folder
 
 if TYPE_CHECKING:
     from parity.attention.selection import Selection
@@ -87,11 +87,8 @@ class AttentionSummary:
         was_due = any(row.status == RIGHT for row in report.rows)
         if config.option.parity_attention == "sweep" and was_due and not report.timed:
             self._lines.append(_UNTIMED)
-        folder = config.option.parity_reports or config.rootpath / "reports"
         try:
-            self._lines.append(
-                f"Results: {report.save(Path(config.invocation_params.dir, folder))}"
-            )
+            self._lines.append(f"Results: {report.save(reports_folder(config))}")
         except ParityError as error:
             self._lines.append(str(error))
             session.exitstatus = session.exitstatus or pytest.ExitCode.USAGE_ERROR

@@ -10,6 +10,7 @@ from typing import Any, Protocol
 
 from parity.capture.contents import Load, Seen
 from parity.capture.masks import Padding
+from parity.judging.measure import MASKED
 from parity.records import Call, Moments, Node, Recording, Shape, Value, Weight
 from parity.trees import Slot
 
@@ -54,6 +55,14 @@ class Listener(Protocol):
     def dropout(self, rate: float) -> None: ...
 
     def operator(self, operation: Operation) -> None: ...
+
+
+def _is_masked_where_hidden(value: Value) -> bool:
+    """Scores over the positions, as a span's start. That the padding cannot win is the result."""
+    hidden = value.hidden
+    if hidden is None or hidden.shape != value.shape or not value.floating or value.is_mask:
+        return False
+    return bool((value.load()[hidden].real <= MASKED).all())
 
 
 def _reshaped(load: Load, shape: Shape) -> Load:
@@ -138,7 +147,9 @@ class Assembly:
 
     def _outline(self, result: Any) -> Any:
         if isinstance(result, Seen):
-            return self._value(result, next(iter(self._recording.calls), None), ("result",))
+            value = self._value(result, next(iter(self._recording.calls), None), ("result",))
+            value.hidden = None if _is_masked_where_hidden(value) else value.hidden
+            return value
         if isinstance(result, dict):
             return {key: self._outline(member) for key, member in result.items()}
         return result

@@ -107,6 +107,11 @@ class Padding:
         return "blind"
 
 
+def is_guessed(name: str) -> bool:
+    """Whether a mask of this name is taken for padding by its looks alone."""
+    return not (_KEEPS.search(name) or _HIDES.search(name) or "pad" in name)
+
+
 def hidden_by(name: str, array: Array) -> Array | None:
     if array.ndim != 2 or not is_mask(array):
         return None

@@ -11,6 +11,7 @@ from parity.diagnosis.mistakes.maskings import maskings
 from parity.diagnosis.scene import Mistake, Scene
 from parity.judging.blame import Fault
 from parity.judging.measure import BLOCKED
+from parity.judging.routing import unfinished
 from parity.pairing.attention_masks import blocked_by
 from parity.pairing.layouts import layouts
 from parity.records import Array
@@ -56,6 +57,8 @@ def origin_of(
         frame = culprit.parent
     elif mistake.cause == "attention-mask":
         frame = _owing_mask(culprit, scene)
+    elif fault.is_presumed and (block := _stopped_short(culprit, mistake, trace)):
+        frame = block
     elif fault.is_presumed:
         frame = _unfinished(culprit, mistake, trace) or _owing_term(culprit, mistake)
     return None if frame is culprit else (frame, None)
@@ -69,6 +72,13 @@ def _was_given(frame: Frame, mistake: Mistake) -> bool:
         any(close(wrong, x) for x in given) and not any(close(right, x) for x in given)
         for right, wrong in swaps
     )
+
+
+def _stopped_short(culprit: Frame, mistake: Mistake, trace: Trace) -> Frame | None:
+    """The block that gave the framework's cell its input, without that step of its counterpart."""
+    block = unfinished(culprit, trace) if culprit.node.builtin else None
+    theirs = {call.node for call in block.counterparts} if block else set()
+    return block if any(step.module in theirs for step in mistake.changes) else None
 
 
 def _owing_term(frame: Frame, mistake: Mistake) -> Frame:

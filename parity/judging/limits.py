@@ -128,6 +128,7 @@ class LimitTable:
         dtype: str,
         device: str,
         floor: Noise | None = None,
+        measured: Iterable[Limit] = (),
     ) -> None:
         """``floor``: in half precision, the noise of whatever has none of its own."""
         self._rules, self._root, self.dtype, self._device = list(rules), root, dtype, device
@@ -135,7 +136,8 @@ class LimitTable:
         nodes = list(root.walk())
         self._own: dict[Node | None, Bound] = {None: OWN}
         self._accumulated: dict[Node | None, Bound] = {None: ACCUMULATED}
-        for rule in self._rules:
+        self._measured, self._defaults = list(measured), [OWN, ACCUMULATED]
+        for place, rule in enumerate([*self._measured, *self._rules]):
             selected = [node for node in nodes if rule.selects(node)]
             if not selected:
                 raise UsageError(_matches_nothing(rule, nodes))
@@ -144,6 +146,7 @@ class LimitTable:
             for table, number in ((self._own, rule.own), (self._accumulated, rule.accumulated)):
                 if number is not None:
                     bound = Bound(number, rule.absolute, rule.reason)
+                    self._defaults += [bound] * (place < len(self._measured))
                     if rule.path is None and rule.type is None:
                         table.clear()
                         table[None] = bound
@@ -152,19 +155,20 @@ class LimitTable:
 
     def preceded_by(self, rules: Iterable[Limit]) -> LimitTable:
         """With measured rules, which the user's override."""
-        return LimitTable([*rules, *self._rules], self._root, self.dtype, self._device, self._floor)
+        measured = [*self._measured, *rules]
+        return LimitTable(self._rules, self._root, self.dtype, self._device, self._floor, measured)
 
     def above(self, floor: Noise) -> LimitTable:
-        return LimitTable(self._rules, self._root, self.dtype, self._device, floor)
+        return LimitTable(self._rules, self._root, self.dtype, self._device, floor, self._measured)
 
     @property
     def is_half(self) -> bool:
         return self._floor is not None
 
     def is_default(self, *nodes: Node | None, accumulated: bool = False) -> bool:
-        """Whether no rule sets this limit."""
+        """Whether no rule of the user's sets this limit."""
         bound = _first(self._accumulated if accumulated else self._own, nodes)
-        return bound is (ACCUMULATED if accumulated else OWN)
+        return any(bound is default for default in self._defaults)
 
     def own(self, *nodes: Node | None, value: Value | None = None) -> Bound:
         """The limit of the first of these cells that has a rule, or the general one.

@@ -113,6 +113,8 @@ class _Search:
         self._overrides: Overrides = {}
         self._failures = Counter[str]()
         self._resumes = True
+        self._conceded_at = Counter[int]()
+        """By the number of landmarks so far. After a wrong length, no more of them come."""
 
     def run(self) -> Walk:
         walk = Walk(self._course, {})
@@ -141,7 +143,8 @@ class _Search:
             )
         kind = course.kind_of(place)
         lessons = self._failures[kind] + (kind in course.proven)
-        patience = _PATIENCE[min(lessons + len(self._failures) // _MANY_FAULTS, 2)]
+        lost = max(self._conceded_at[len(mismatch.landmarks)] - 1, 0)
+        patience = _PATIENCE[min(lessons + lost + len(self._failures) // _MANY_FAULTS, 2)]
         best, least = trials.nothing, -_CLEARLY_BETTER * bool(lessons)
         end = patience
         for count, trial in enumerate(trials):
@@ -159,6 +162,7 @@ class _Search:
                     end = count + patience if score < least - _WEIGHT_OF_LANDMARK else end
                     best, least = trial, score
         self._failures[kind] += 1
+        self._conceded_at[len(mismatch.landmarks)] += 1
         course.conceded.add(place)
         beyond = run(best, is_trial=False)
         self._overrides = {**self._overrides, **best.changes}

@@ -187,6 +187,8 @@ class Index:
     spreads: dict[int, float]
     halves: dict[str, Half]
     declaration: Declaration | None
+    angles: dict[int, float] = field(default_factory=dict)
+    drift: float = 0.0
 
     def save(self, writer: Writer) -> None:
         writer.add_text(_FILE, json.dumps(self, default=vars, separators=(",", ":")))

@@ -128,7 +128,7 @@ class _Maker:
         for dtype in sorted(UNITS if self._is_small and _is_short(recording) else halves):
             self._progress(f"measuring its error in {dtype}")
             measured[dtype] = half_of(live, dtype, recording, probed_calls(recording), modules)
-        spreads = live.spreads(player.play(None))
+        rounding = live.rounding(player.play(None))
         self._progress("fingerprinting its weights")
         weights = [self._held(weight, measured) for weight in self._weights]
         return Index(
@@ -146,7 +146,9 @@ class _Maker:
             events=journal.events,
             result=result,
             graph=graph,
-            spreads=spreads,
+            spreads=rounding.tables,
+            angles=rounding.angles,
+            drift=rounding.layers,
             halves=measured,
             declaration=declaration,
         )

@@ -28,7 +28,7 @@ from parity.recordings.halves import own_errors
 from parity.recordings.index import Index, Stored
 from parity.recordings.journal import Player
 from parity.recordings.prints import RecordedLinks, RecordedPrint
-from parity.records import Array, Node, NotKeptError, Recording, Value, Weight
+from parity.records import Array, Node, NotKeptError, Recording, Rounding, Value, Weight
 from parity.result import Environment
 from parity.runs.oracle import Oracle
 from parity.steps import Step
@@ -177,8 +177,8 @@ class Recorded(Oracle):
     def narrow_in(self, dtype: str) -> set[str]:
         return set(self.index.halves[dtype].narrow)
 
-    def spreads(self, recording: Recording) -> dict[int, float]:
-        return self.index.spreads
+    def rounding(self, recording: Recording) -> Rounding:
+        return Rounding(self.index.spreads, self.index.angles, self.index.drift)
 
     def rate_of(self, node: Node) -> float | None:
         return self._modules[node].rate

@@ -35,13 +35,18 @@ _BY_CHECK = ("forward", "generation")
 _DIED = "pytest crashed or was killed in this test, and later ones never ran. See its output."
 
 
+def reports_folder(config: pytest.Config) -> Path:
+    """With no config file, pytest's root is any folder that holds all paths among the arguments."""
+    start = config.invocation_params.dir
+    usual = (config.rootpath if config.inipath else start) / "reports"
+    return Path(start, config.option.parity_reports or usual)
+
+
 class Gatherer:
     def __init__(self, config: pytest.Config) -> None:
         given = config.option
         self.tally = Tally((given.parity_device, given.parity_dtype, given.parity_mode))
-        self.folder = Path(
-            config.invocation_params.dir, given.parity_reports or config.rootpath / "reports"
-        )
+        self.folder = reports_folder(config)
         self._config, self._tests = config, self.tally.by_name
         self._files: dict[str, str] = {}
         """By node id, which outside the root folder names no file, that of the last to start."""

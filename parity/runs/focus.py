@@ -5,7 +5,7 @@ The calls inside it whose results are known are not made, so this costs a fracti
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -35,10 +35,12 @@ def rerun(
     treatment: Treatment,
     within: Frame | None = None,
     watch: Callable[[Site, Array], None] = lambda site, array: None,
+    forced: Mapping[Site, Array] | None = None,
 ) -> Array | None:
     """The tensor at that site, or None if the run does not get there.
 
-    The run includes ``within``, and ``watch`` sees the tensors on the way.
+    The run includes ``within``, and ``watch`` sees the tensors on the way. ``forced`` are put in
+    place of those at their sites.
     """
     found: list[Array] = []
 
@@ -52,7 +54,8 @@ def rerun(
     for frame in site.supplier.lineage():
         is_around = frame.start + len(frame.inputs) <= first and frame.inputs_known
         if frame.arguments is not None and (is_around or not frame.parent):
-            _run(bench, trace, frame, treatment, _Focus(site.index, len(trace.sites), see))
+            focus = _Focus(site.index, len(trace.sites), see, forced or {})
+            _run(bench, trace, frame, treatment, focus)
             break
     return found[0] if found else None
 
@@ -78,7 +81,7 @@ def free_from(
         if is_due and view and array.shape == view.layout.shape:
             found[site] = measure(view.align(array), view.value)
 
-    _run(bench, trace, trace.frames[0], treatment, _Focus(first, first, see))
+    _run(bench, trace, trace.frames[0], treatment, _Focus(first, first, see, {}))
     return found
 
 
@@ -89,6 +92,7 @@ class _Focus:
     free: int
     """From this site on, nothing is replaced."""
     see: Callable[[Site, Array], None]
+    forced: Mapping[Site, Array]
 
 
 def _run(bench: Bench, trace: Trace, top: Frame, treatment: Treatment, focus: _Focus) -> None:
@@ -167,7 +171,7 @@ class _Observer:
                 return None
         for site in frame.outputs:
             assert site.view
-            array = site.view.restore(site.view.value.load())
+            array = self._focus.forced.get(site, site.view.restore(site.view.value.load()))
             self._focus.see(site, array)
             results[site.slot] = self._port.from_numpy(array, self._treatment.dtype_for(site.dtype))
         if not frame.width:
@@ -191,6 +195,8 @@ class _Observer:
         return trees.rebuild(tree, lambda slot, leaf: swapped.get(slot, leaf)) if swapped else tree
 
     def _due_at(self, site: Site, array: Array) -> Array | None:
+        if site in self._focus.forced:
+            return self._focus.forced[site]
         view = site.view
         if not view or (site.failure and view.layout.shape != array.shape):
             return view.value.load() if view else None

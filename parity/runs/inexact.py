@@ -57,12 +57,12 @@ def clear_inexact(bench: Bench, trace: Trace) -> Trace:
         )
         if item.view or not item.is_data or not bench.limits.is_default(item.cell):
             continue
-        if not found or not _is_slight(found, limit):
+        if not found or not _is_slight(found, limit) or limit.admits(found):
             continue
-        tried = trace.plan.kernels
-        if (site.key, found.error) not in tried:
-            tried[site.key, found.error] = _kernel_behind(bench, trace, site, limit)
-        if kernel := tried[site.key, found.error]:
+        tried, key = trace.plan.kernels, (site.key, found.error, limit.value)
+        if key not in tried:
+            tried[key] = _kernel_behind(bench, trace, site, limit)
+        if kernel := tried[key]:
             item.view, item.own = failure.expected, found
             item.limit = allowance(found.error, kernel, bench.port.device)
             site.failure, site.anchored = None, True

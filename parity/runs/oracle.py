@@ -11,7 +11,7 @@ from parity.capture.assembly import CloseUp
 from parity.capture.inputs import Feed
 from parity.capture.masks import Padding
 from parity.pairing.fingerprints import Fingerprint, Links
-from parity.records import Array, Node, Recording, Value, Weight
+from parity.records import Array, Node, Recording, Rounding, Value, Weight
 from parity.result import Environment
 from parity.steps import Step
 
@@ -56,8 +56,8 @@ class Oracle(ABC):
         """The kinds of step that it does not raise to float32 when it runs in that dtype."""
 
     @abstractmethod
-    def spreads(self, recording: Recording) -> dict[int, float]:
-        """By the index of each call: how far its result moves with the reference's rounding."""
+    def rounding(self, recording: Recording) -> Rounding:
+        """How far the reference's results move with its own last bits."""
 
     @abstractmethod
     def rate_of(self, node: Node) -> float | None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import ClassVar
 
 import numpy as np
 
@@ -38,6 +39,7 @@ class Probe:
     views: Views
     shape: Shape
     spread: float
+    what: ClassVar[str] = "output"
 
     @property
     def given(self) -> Array:
@@ -91,7 +93,7 @@ def failed_probes(
         tried.add((frame.node, call.node))
         made = frame.outputs[0]
         is_remade = made.item.is_remade or (made.view and made.view.value.is_remade)
-        if is_remade and not _is_norm(call):
+        if is_remade and not is_norm(call):
             continue  # either side may finish the activation outside it
         shape = _shape(views[0], call)
         probes = [Probe(bench, reference, frame, call, views, shape, s) for s in spreads_for(call)]
@@ -202,12 +204,12 @@ def is_probed(call: Call) -> bool:
     return given[0].shape == made[0].shape and given[0].content != made[0].content
 
 
-def _is_norm(call: Call) -> bool:
+def is_norm(call: Call) -> bool:
     return bool(call.weights) or "norm" in call.node.kind.__name__.lower()
 
 
 def spreads_for(call: Call) -> tuple[float, ...]:
-    return _NORM_SPREADS if _is_norm(call) else _ACTIVATION_SPREADS
+    return _NORM_SPREADS if is_norm(call) else _ACTIVATION_SPREADS
 
 
 def _shape(view: View, call: Call) -> Shape:

@@ -47,8 +47,8 @@ class Plan:
     """Replace a wrong tensor in float32, though it came in half precision."""
     copies: frozenset[Node] = frozenset()
     """Cells that are given copies of their arguments."""
-    kernels: dict[tuple[SiteKey, float], Launch | None] = field(default_factory=dict)
-    """For each error that exact kernels were tried on, the one that was behind it."""
+    kernels: dict[tuple[SiteKey, float, float], Launch | None] = field(default_factory=dict)
+    """For each error and limit that exact kernels were tried on, the one that was behind it."""
 
 
 @dataclass(eq=False)

@@ -206,12 +206,21 @@ def _pattern(key: SiteKey) -> tuple[object, ...]:
 
 def _replace_shapes(bench: Bench, trace: Trace) -> Trace:
     """Another shape is mostly another way to write the layer. In a failing port it may not be."""
-    if not any(site.misshapen and not site.view for site in trace.sites):
+    odd = [site for site in trace.sites if site.misshapen and not site.view]
+    padded = {site.key for site in odd if _is_padded_outside(site)}
+    if len(padded) == len(odd):
         return trace
-    trial = _run(bench, replace(trace.plan, reshape=True))
+    trial = _run(bench, replace(trace.plan, reshape=True, leave=trace.plan.leave | padded))
     reached = len(trial.frames) >= len(trace.frames) and (trace.error or not trial.error)
     found = any(site.error is None and site.frame.parent for site in trial.failures)
     return trial if reached and found else trace
+
+
+def _is_padded_outside(site: Site) -> bool:
+    """A layer makes a result of the right shape of it, as where only one side's layer pads."""
+    results, is_fresh = site.frame.outputs, site.item.born == site.index
+    is_shaped = any(each.error for each in results) and not any(r.misshapen for r in results)
+    return site.side == "input" and not site.frame.children and is_shaped and is_fresh
 
 
 def _correct_masks(bench: Bench, trace: Trace) -> Trace:

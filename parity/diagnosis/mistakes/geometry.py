@@ -26,7 +26,7 @@ def padding(scene: Scene) -> Iterator[Mistake]:
         dilations = each(given.get("dilation", 1), rank)
         spans = [d * (k - 1) + 1 for k, d in zip(kernel, dilations, strict=True)]
         due, none = given["padding"], "valid" if isinstance(given["padding"], str) else [0] * rank
-        fix = f'Use pad_mode="pad" with padding={spelt(due)}.'
+        fix, how = f'Use pad_mode="pad" with padding={spelt(due)}.', "constant"
         if source.name in ("pad", "constant_pad_nd"):
             amounts, how = tuple(source.arguments["pad"]), source.arguments.get("mode", "constant")
             fix = f'Pad with ops.pad(x, {amounts}, {how!r}), and use pad_mode="valid".'
@@ -35,7 +35,7 @@ def padding(scene: Scene) -> Iterator[Mistake]:
             fix = f'Use pad_mode="{due if isinstance(due, str) else "valid"}".'
         if any(_trims(user, step) for user in scene.users[step]):
             fix += " Then cut the result to the input's length, as the reference does."
-        theirs = f"the reference pads by {spelt(due)}"
+        theirs = f"the reference pads by {spelt(due)}" + f" in {how} mode" * (how != "constant")
 
         def padded(
             sides: _Sides, mode: Any, step: Step = step, x: Array = source.value, none: Any = none
