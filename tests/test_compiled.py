@@ -7,6 +7,8 @@ import mindspore as ms
 import numpy as np
 import pytest
 from mindspore import Tensor, nn, ops
+from mindspore.graph import jit_trace
+from mindspore.graph.jit_context import jit_context
 from torch import nn as tnn
 
 import parity
@@ -159,6 +161,44 @@ def test_jit_on_only_some_cells(mode, fault, path):
     assert (right.passed, right.environment.mode) == (True, "jit")
     assert ("no tap reaches" in str(right)) == (mode == "trace")
     assert culprits(parity.compare(*build(None, fault, kind=kind))) == [path]
+
+
+def traced(body):
+    class Traced(nn.Cell):
+        def __init__(self, linear):
+            super().__init__()
+            self.dense = dense(linear)
+
+        @ms.jit(capture_mode="trace")
+        def construct(self, x):
+            return body(self, x)
+
+    reference = module(lambda self, x: self.linear(x), linear=tnn.Linear(16, 16))
+    return reference, Traced(reference.linear), (X,)
+
+
+def test_trace_mode_works_under_a_caller_that_has_no_source():
+    scope = {"parity": parity, "given": traced(lambda self, x: self.dense(x))}
+    assert eval("parity.compare(*given)", scope).passed
+
+
+def test_a_trace_that_raises_is_closed():
+    def body(self, x):
+        assert not jit_context()
+        return self.dense(x)
+
+    with pytest.raises(parity.ModelError, match="AssertionError"):
+        parity.compare(*traced(body))
+    assert not jit_context()
+    assert parity.compare(*traced(lambda self, x: self.dense(x))).passed
+
+
+def test_a_trace_that_keeps_its_first_input_fails_and_is_dropped():
+    reference, port, inputs = traced(lambda self, x: self.dense(Tensor(x.asnumpy()) + 0 * x))
+    traces = set(jit_trace._trace_compile_cache)
+    for _ in range(2):
+        assert not parity.compare(reference, port, inputs).passed
+        assert jit_trace._trace_compile_cache == traces
 
 
 def test_a_whole_graph_jit_with_a_cell_that_writes_its_argument():

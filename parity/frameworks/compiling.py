@@ -6,11 +6,13 @@ import os
 import re
 import sys
 import tempfile
+import traceback
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from itertools import count
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import mindspore as ms
 
@@ -21,6 +23,8 @@ SOURCE = f"{Path(ms.__file__).parent}{os.sep}"
 _COMPILES = count()
 _JIT = ms.jit(lambda: None).__globals__
 """The module that runs compiled functions. Its name differs between releases."""
+_TRACE: Any = sys.modules[_JIT["_jit_trace"].__module__]
+"""The module of jit's trace mode."""
 
 
 def is_switched_off() -> bool:
@@ -80,11 +84,35 @@ def uncompiled(listener: Callable[[], None] = lambda: None) -> Iterator[None]:
         undo.enter_context(_variable("MS_JIT", "0") if in_graph_mode() else nullcontext())
         for owner, name, stand_in in (
             (sys.modules[_JIT["__name__"]], "_JitExecutor", plain),
-            (sys.modules[_JIT["_jit_trace"].__module__], "jit_context", tracing_already),
+            (_TRACE, "jit_context", tracing_already),
         ):
             undo.callback(setattr, owner, name, getattr(owner, name))
             setattr(owner, name, stand_in)
         yield
+
+
+@contextmanager
+def traces_guarded() -> Iterator[None]:
+    """Keep two faults of jit's trace mode from failing a right port, or the process.
+
+    It raises on a caller that has no source, as under ``python -m`` or xdist. And a trace that
+    raises stays open, so that a later operator crashes.
+    """
+    was_open = _TRACE._using_trace
+    try:
+        with patch.object(_TRACE, "_get_caller_lines", _caller_lines):
+            yield
+    finally:
+        if _TRACE._using_trace and not was_open:
+            _TRACE._trace_compile_cache.discard(_TRACE._trace_jit_context.phase)
+            with patch.multiple(_TRACE, _compile_only=True, _get_caller_lines=_caller_lines):
+                _TRACE._jit_trace_end(ms.Tensor(0.0))
+
+
+def _caller_lines() -> tuple[list[str], list[int]]:
+    places = [(f.f_code.co_filename, line) for f, line in traceback.walk_stack(sys._getframe())]
+    places = [place for place in places if not place[0].startswith(SOURCE)]
+    return [file for file, _ in places], [line for _, line in places]
 
 
 @contextmanager
@@ -96,8 +124,10 @@ def graphs_forgotten(cells: Collection[Any]) -> Iterator[Callable[[], None]]:
     """
     functions = _JIT["ms_compile_cache"]
     caches = [(held, set(held)) for held in (functions, *(cell.compile_cache for cell in cells))]
+    traces = set(_TRACE._trace_compile_cache)
 
     def forget() -> None:
+        _TRACE._trace_compile_cache &= traces
         for held, before in caches:
             if new := held - before:
                 held -= new

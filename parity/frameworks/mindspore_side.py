@@ -383,8 +383,8 @@ class MindSporeAdapter(Adapter):
     ) -> Any:
         with ExitStack() as undo:
             undo.callback(self._restore_rebound)
-            if observer:  # Python cannot watch a compiled graph
-                undo.enter_context(self.uncompiled())
+            # Python cannot watch a compiled graph.
+            undo.enter_context(self.uncompiled() if observer else compiling.traces_guarded())
             try:
                 return super().perform(work, observer, what)
             except BaseException as error:
