@@ -129,7 +129,7 @@ def test_a_layer_that_is_padded_outside_is_not_blamed_for_another_s_fault(epsilo
     assert culprits(parity.compare(reference, port, (IMAGES,))) == due
 
 
-@pytest.mark.parametrize(("factor", "due"), [(0.5**0.5, []), (1, ["block"])])
+@pytest.mark.parametrize(("factor", "due"), [(0.5**0.5, []), (1, ["block"]), (0.8, ["block"])])
 def test_a_layer_that_pads_its_input_is_not_blamed_for_the_block_before_it(factor, due):
     block = module(lambda s, x: (x + s.mix(x)) / 2**0.5, mix=tnn.Conv2d(8, 8, 3, padding=1))
     reference = module(

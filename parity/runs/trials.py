@@ -207,20 +207,21 @@ def _pattern(key: SiteKey) -> tuple[object, ...]:
 def _replace_shapes(bench: Bench, trace: Trace) -> Trace:
     """Another shape is mostly another way to write the layer. In a failing port it may not be."""
     odd = [site for site in trace.sites if site.misshapen and not site.view]
-    padded = {site.key for site in odd if _is_padded_outside(site)}
-    if len(padded) == len(odd):
+    if not odd:
         return trace
-    trial = _run(bench, replace(trace.plan, reshape=True, leave=trace.plan.leave | padded))
+    trial = _run(bench, plan := replace(trace.plan, reshape=True))
+    if padded := {site.key for site in odd if _is_padded_outside(site, trial)}:
+        trial = _run(bench, replace(plan, leave=plan.leave | padded))
     reached = len(trial.frames) >= len(trace.frames) and (trace.error or not trial.error)
     found = any(site.error is None and site.frame.parent for site in trial.failures)
     return trial if reached and found else trace
 
 
-def _is_padded_outside(site: Site) -> bool:
-    """A layer makes a result of the right shape of it, as where only one side's layer pads."""
-    results, is_fresh = site.frame.outputs, site.item.born == site.index
-    is_shaped = any(each.error for each in results) and not any(r.misshapen for r in results)
-    return site.side == "input" and not site.frame.children and is_shaped and is_fresh
+def _is_padded_outside(site: Site, trial: Trace) -> bool:
+    """A layer gives the right shape for this input, and not for the reference's: only one pads."""
+    shaped = {result.key for result in site.frame.outputs if result.error and not result.misshapen}
+    is_layer = site.side == "input" and not site.frame.children
+    return is_layer and any(other.misshapen and other.key in shaped for other in trial.sites)
 
 
 def _correct_masks(bench: Bench, trace: Trace) -> Trace:
