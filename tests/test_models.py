@@ -282,8 +282,8 @@ PRETRAINED = [
 @pytest.mark.parametrize(
     ("declared", "path", "wrong"),
     [
-        pytest.param(*case, id=case[0].name, marks=NIGHTLY * (number > 1))
-        for number, case in enumerate(PRETRAINED)
+        pytest.param(*case, id=case[0].name, marks=NIGHTLY * (case[0].name != "t5"))
+        for case in PRETRAINED
     ],
 )
 def test_checkpoints_pass_and_one_wrong_activation_is_the_only_culprit(declared, path, wrong):

@@ -23,7 +23,7 @@ def run(*command, cwd):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.nightly)])
 def test_an_installed_copy_works_in_an_empty_folder(tmp_path, source):
     clone, home, empty = (tmp_path / name for name in ("clone", "environment", "empty"))
     clone.mkdir()
