@@ -317,6 +317,7 @@ def test_generation_has_a_measured_limit_that_a_wrong_cache_misses(monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.nightly
 def test_pretrained_flan_t5_whose_activations_pass_float16_s_range():
     result = Case(t5.FLAN, pretrained=True).compare(HALF)
     assert (result.passed, result.environment.dtype) == (True, "float16")

@@ -60,7 +60,9 @@ def test_smoke_weights_are_seeded_and_no_norm_is_1_and_no_bias_0(port):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("port", "approximate"), [(bert.PORT, True), (gpt2.PORT, False)], ids=["bert", "gpt2"]
+    ("port", "approximate"),
+    [(bert.PORT, True), pytest.param(gpt2.PORT, False, marks=pytest.mark.nightly)],
+    ids=["bert", "gpt2"],
 )
 def test_pretrained_checkpoints_pass_and_one_wrong_gelu_is_the_only_culprit(port, approximate):
     reference, cell, inputs = Case(port, pretrained=True).build()
