@@ -20,7 +20,7 @@ from parity.cli import main
 from parity.harness.cases import Case, Settings
 from parity.harness.recorded import record_case
 from parity.recordings import folder, journal, making
-from parity_models import bert
+from parity_models import bert, llama
 from tests.catalogue import FAULTS
 from tests.catalogue.subjects import BERT, compare
 from tests.zoo import copy, culprits, plain, seeded
@@ -150,6 +150,17 @@ def test_a_table_that_a_cast_has_rounded_is_named(tmp_path):
     )
     assert exact.passed and "digits" not in str(exact)
     assert "lacks the digits of rates that a cast to bfloat16 has dropped" in str(cast)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_the_rotary_table_of_a_cast_model_of_transformers_is_made_again(dtype, tmp_path):
+    with Case(llama.PORT).built(Settings.parse("cpu", "cpu", (), None)) as built:
+        reference, port, inputs = built.arguments
+        parity.load_weights(reference.to(dtype), port, inputs)
+        path = parity.record(reference, inputs, tmp_path / "run")
+        assert reference.model.rotary_emb.inv_freq.dtype == dtype
+        result = parity.compare(path, port)
+        assert result.passed and "digits" not in str(result)
 
 
 class Odd(tnn.Module):

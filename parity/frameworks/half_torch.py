@@ -59,6 +59,20 @@ def lowered(
         yield lambda draw: _InHalf(half, draw)
 
 
+def tables_before_cast(reference: TorchAdapter) -> dict[Weight, Array]:
+    """What ``half()`` has rounded, where a module of transformers makes it from its config."""
+    found, rounded = {}, {id(reference.tensors[w]): w for w in reference.rounded_tables}
+    for part in reference.parts.values():
+        held = {n: t for n, t in part.named_buffers(recurse=False) if id(t) in rounded}
+        is_theirs = type(part).__module__.startswith("transformers.")
+        if held and is_theirs and not any(True for _ in part.parameters()):
+            with suppress(AttributeError, TypeError):  # it takes more than a config
+                for name, table in type(part)(part.config).named_buffers(recurse=False):
+                    if name in held and torch.equal(table.to(held[name]), held[name]):
+                        found[rounded[id(held[name])]] = reference.to_numpy(table)
+    return found
+
+
 def rebind(tensor: Any, array: Array) -> None:
     """Make the tensor show these numbers to all who hold it, in float32 if they would overflow."""
     values = torch.tensor(array, device=tensor.device)

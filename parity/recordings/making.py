@@ -88,11 +88,12 @@ def record_with(
     for weight, tensor in adapter.tensors.items():
         if not weight.required and (dtype := adapter.dtype_of(tensor)) in UNITS:
             adapter.rounded_tables[weight] = dtype
+    tables = half_torch.tables_before_cast(adapter)
     with writing(path) as writer:
         contents = Contents(writer.keep)
         maker = _Maker(live, contents, progress)
         declaration = attach(writer, maker.keep) if attach else None
-        with half_torch.raised(adapter, {}) if given in UNITS else nullcontext():
+        with half_torch.raised(adapter, tables) if given in UNITS else nullcontext():
             maker.index(given, halves, declaration).save(writer)
     return Path(path).expanduser()
 
