@@ -102,7 +102,9 @@ def rate_findings(bench: Bench, trace: Trace, theirs: Oracle) -> Iterator[tuple[
             is_alone = frame.counterparts and all(ours.of(part) is None for part in node.children)
             unpaired = list(ours.stated([node])) if is_alone else []
         else:
-            unpaired = trace.rates.get(id(bench.port.parts[node]), [])
+            # Code often passes 0 outside training, so that counts only if it is all the cell holds.
+            heard = trace.rates.get(id(bench.port.parts[node]), [])
+            unpaired = [given for given in heard if given or ours.stated([node]) == {0}]
         takes_scores = node.builtin and (rate is None or (site and len(site.item.shape) == 4))
         due = _rates_around(frame, theirs, called, bool(takes_scores)) if unpaired else set()
         for rate in unpaired if due else ():
