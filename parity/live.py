@@ -16,6 +16,7 @@ from parity.capture.store import MEMORY
 from parity.environment import environment_of
 from parity.errors import ModelError, UsageError
 from parity.frameworks.torch_side import TorchAdapter, one_thread, seeded
+from parity.frameworks.torch_weights import unregistered
 from parity.judging.conditioning import rounding_of
 from parity.judging.measure import measure
 from parity.judging.rates import Rates
@@ -107,7 +108,7 @@ class Live(Oracle):
             return {}
 
     def remarks(self) -> list[str]:
-        return list(dict.fromkeys(self._notes))
+        return list(dict.fromkeys(filter(None, [*self._notes, unregistered(self.adapter.model)])))
 
     def require_weights(self, links: Links, excused: Collection[str]) -> None:
         """Both models are at hand, so each weight that differs has a culprit."""

@@ -92,6 +92,26 @@ def test_a_dropout_rate_that_differs_is_a_culprit_unless_excused(theirs, ours, w
     assert parity.compare(*models, excuse=parity.Excuses(dropout=["f"]))
 
 
+@pytest.mark.parametrize(("rate", "due"), [(0.1, []), (0.0, [""])])
+def test_a_rate_of_zero_that_is_passed_outside_training_alone_is_no_fault(rate, due):
+    def dropping(library):
+        return lambda s, x: library.dropout(s.a(x), s.dropout if s.training else 0.0, s.training)
+
+    reference = module(dropping(tnn.functional), a=tnn.Linear(16, 16))
+    port = cell(dropping(ops), a=dense(reference.a))
+    reference.dropout, port.dropout = 0.1, rate
+    assert culprits(parity.compare(reference, port, (X,))) == due
+
+
+def test_a_reference_s_layers_in_a_plain_list_are_noted():
+    reference = module(lambda s, x: s.extra[0](s.a(x)), a=tnn.Linear(16, 16))
+    reference.extra = [tnn.Linear(16, 4)]
+    port = cell(lambda s, x: s.b(s.a(x)), a=dense(reference.a), b=nn.Dense(16, 4))
+    assert "keeps layers in a plain list or dict, extra," in str(
+        parity.compare(reference, port, (X,))
+    )
+
+
 def test_a_dropout_that_holds_its_rate_and_drops_nothing_is_told_so():
     class IdleDropout(nn.Cell):
         def __init__(self):

@@ -4,10 +4,12 @@ import sys
 from types import SimpleNamespace
 
 import pytest
+import torch
+import transformers
 from mindspore import Parameter, nn, ops
 
 from parity.cli import main
-from parity.errors import UsageError
+from parity.errors import ConfigError, UsageError
 from parity.harness.cases import Settings
 from parity.report.run import NotRun
 from parity.report.storage import load_run
@@ -48,6 +50,17 @@ def test_each_architecture_gets_a_verdict_and_its_reason(name, verdict, detail, 
     job = Job("", tmp_path, Settings.parse("cpu", "cpu", ()))
     outcome = compare_one(mirror, *find_architectures(mirror, [name]), job)
     assert summary.verdict_of(outcome) == verdict and detail in summary.detail_of(outcome)
+
+
+def test_a_reference_with_layers_that_no_checkpoint_holds_is_not_compared(monkeypatch):
+    class Listing(transformers.BertModel):
+        def __init__(self, config):
+            super().__init__(config)
+            self.aliases, self.extra = [self.pooler], [torch.nn.Linear(2, 2)]
+
+    monkeypatch.setattr(sys.modules["transformers"], "BertModel", Listing)
+    with pytest.raises(ConfigError, match="plain list or dict, extra, so"):
+        declare(mirror, Architecture("bert", "BertModel"))
 
 
 def test_a_reason_that_opens_a_list_is_shown_with_its_first_entry():

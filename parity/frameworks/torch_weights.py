@@ -5,7 +5,7 @@ from __future__ import annotations
 import pickle
 import zipfile
 from collections.abc import Mapping
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from safetensors.torch import load_file
 from parity.conversion.tensors import Inventory, Tensor
 from parity.errors import CheckpointError, summarise
 from parity.records import Array
+from parity.wording import some
 
 _WRAPPERS = ("state_dict", "model_state_dict", "model", "module")
 """Where training scripts put the weights, beside the optimizer's state."""
@@ -84,3 +85,21 @@ def read_file(path: Path) -> dict[str, Tensor]:
 def read_safetensors(path: Path) -> dict[str, Tensor]:
     """With the library's own reader."""
     return {name: wrap(tensor) for name, tensor in load_file(path).items()}
+
+
+def unregistered(model: Any) -> str:
+    """A sentence on layers in a plain list or dict, whose weights torch does not know of."""
+    known, places = cache(lambda: set(map(id, model.parameters()))), []
+    for path, part in model.named_modules():
+        for name, held in vars(part).items():
+            if isinstance(held, (list, tuple, dict)) and held and name != "_modules":
+                members = held.values() if isinstance(held, dict) else held
+                layers = (each for each in members if isinstance(each, torch.nn.Module))
+                if any(id(w) not in known() for layer in layers for w in layer.parameters()):
+                    places.append(f"{path}.{name}".lstrip("."))
+    return (
+        f"The reference keeps layers in a plain list or dict, {some(places)}, so their weights "
+        "are in no checkpoint and cannot be loaded into a port. Use a ModuleList or a ModuleDict."
+        if places
+        else ""
+    )

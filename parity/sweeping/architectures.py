@@ -78,7 +78,7 @@ def declare(library: ModuleType, architecture: Architecture, attention: str = "e
     config._attn_implementation = "eager"
     for part in _parts(config):
         part.dtype = "float32"
-    _require_small(reference, config)
+    _require_usable(reference, config)
     own = getattr(port, "config_class", kind)
     return Port(
         architecture.name,
@@ -125,12 +125,12 @@ def _parts(config: Any) -> list[Any]:
     return [config, *(each for part in inner for each in _parts(part))]
 
 
-def _require_small(reference: Any, config: Any) -> None:
+def _require_usable(reference: Any, config: Any) -> None:
     from parity.frameworks import torch_weights
 
     try:
         with torch_weights.without_values():
-            count = sum(weight.numel() for weight in reference(copy.deepcopy(config)).parameters())
+            model = reference(copy.deepcopy(config))
     except NotImplementedError:  # its constructor reads values
         return
     except Exception as error:
@@ -138,6 +138,9 @@ def _require_small(reference: Any, config: Any) -> None:
             f"transformers cannot build {reference.__name__} from its shrunk default config: "
             f"{summarise(error)} Declare a parity.Port with a small config of your own."
         ) from error
+    if strays := torch_weights.unregistered(model):
+        raise ConfigError(strays)
+    count = sum(weight.numel() for weight in model.parameters())
     if count > _MOST_WEIGHTS:
         raise ConfigError(
             f"The shrunk config still has {count / 1e6:.0f} million weights. Declare a parity.Port "
