@@ -24,8 +24,8 @@ EMULATING = Settings.parse("cpu", "cpu", (), emulate=True)
 AGREEING = """
 albert bart beit bert biogpt bloom clip codegen cohere convnext deberta deit dinov2 distilbert
 electra falcon gemma gemma2 gpt2 gpt_neo gpt_neox gptj granite granitemoe llama m2m_100 mamba2
-marian mbart mixtral mobilebert mpnet mpt mt5 olmo opt pegasus phi qwen2 qwen2_moe resnet roberta
-siglip stablelm starcoder2 swin t5 vit wav2vec2 whisper xlnet
+marian mbart mixtral mobilebert mpnet mpt mt5 olmo opt pegasus phi plbart qwen2 qwen2_moe resnet
+roberta siglip stablelm starcoder2 swin t5 vit wav2vec2 whisper xlnet
 """.split()  # noqa: SIM905
 
 
