@@ -73,7 +73,8 @@ def _is_tie(reference: Any, source: list[int], targets: list[Array]) -> bool:
     device = next(reference.parameters()).device
     ids, scores = torch.tensor([source], device=device), []
     for target in targets:
-        tokens = torch.tensor(np.trim_zeros(target, "b")[None], device=device)
+        length = max(len(np.trim_zeros(target, "b")), 2)  # a model may give nothing but padding
+        tokens = torch.tensor(target[None, :length], device=device)
         with torch.no_grad():
             logits = reference.eval()(ids, torch.ones_like(ids), tokens[:, :-1])
         scores.append(logits.log_softmax(-1).gather(-1, tokens[:, 1:, None]).flatten().tolist())
